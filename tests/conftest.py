@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+
+from tests import backends
+
+pytest.register_assert_rewrite("tests.helpers")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_generate_tests(metafunc):
+    """Runs each test that takes `backend` on all of them, unless it chose some with `backends.on`."""
+    chosen = any(mark.args[0] == "backend" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "backend" in metafunc.fixturenames and not chosen:
+        metafunc.parametrize("backend", backends.ALL, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    return backends.Backend.named(request.param)
+
+
+def forbid_skip(report, node):
+    """Under FMHA_NO_SKIPS=1 only a missing GPU excuses a test, so CI cannot go green by skipping."""
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("FMHA_NO_SKIPS") == "1" and not node.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"FMHA_NO_SKIPS=1 forbids this skip. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return forbid_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return forbid_skip((yield), collector)

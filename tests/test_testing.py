@@ -1,0 +1,237 @@
+"""`fmha.testing` judges every kernel, so it is checked against hand-worked values and PyTorch's attention."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from fmha import testing
+from fmha.testing import assert_close, make_batch, reference
+from fmha.testing.batch import move
+
+FP8 = torch.float8_e4m3fn
+
+
+def by_position(*values):
+    return torch.tensor(values, dtype=torch.float32)[:, None, None]
+
+
+def run_reference(batch):
+    return reference(*batch.args, **batch.options)
+
+
+def rounded_reference(batch):
+    out, lse = run_reference(batch)
+    return out.to(batch.q.dtype), lse.float()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_reference_equals_sdpa(causal):
+    q_lens, kv_lens = [5, 1, 400], [37, 20, 600]  # the last request takes several chunks
+    torch.manual_seed(0)
+    q, k, v = torch.randn(406, 6, 32), torch.randn(657, 2, 32), torch.randn(657, 2, 16)
+    sizes = dict(heads=6, kv_heads=2, head_dim=32, v_head_dim=16, page_size=5, dtype=torch.float32)
+    out, _ = run_reference(make_batch(q_lens, kv_lens, **sizes, q=q, k=k, v=v, causal=causal))
+
+    requests = zip(out.split(q_lens), q.split(q_lens), k.split(kv_lens), v.split(kv_lens), strict=True)
+    for actual, *qkv in requests:
+        rows, keys = len(qkv[0]), len(qkv[1])
+        mask = torch.ones(rows, keys, dtype=torch.bool).tril(keys - rows) if causal else None
+        heads_first = [x.double().transpose(0, 1) for x in qkv]
+        expected = scaled_dot_product_attention(*heads_first, attn_mask=mask, enable_gqa=True)
+        torch.testing.assert_close(actual, expected.transpose(0, 1), rtol=0, atol=1e-12)
+
+
+# One row and four keys. Unless a case changes them, the scores are all 0 and V is 1, 2, 4, 8.
+HAND_WORKED = {
+    "plain": ({}, 15 / 4, math.log(4)),
+    "left window": (dict(window_left=1), 6, math.log(2)),
+    "sink tokens": (dict(window_left=0, sink_tokens=1), 4.5, math.log(2)),
+    "right window": (dict(q_offsets=[0], window_right=1), 1.5, math.log(2)),
+    "causal beats right": (dict(q_offsets=[0], window_right=1, causal=True), 1, 0),
+    "right bounds sink tokens": (dict(q_offsets=[0], sink_tokens=3, window_left=0, causal=True), 1, 0),
+    "no key": (dict(q_offsets=[-1], causal=True), 0, -math.inf),
+    "sink alone": (dict(q_offsets=[-1], causal=True, sink_logits=torch.tensor([2.0])), 0, 2),
+    "sink": (dict(sink_logits=torch.tensor([math.log(6)]), logits_soft_cap=0.1), 1.5, math.log(10)),
+    "alibi": (dict(alibi_slopes=torch.tensor([math.log(2)])), 85 / 15, math.log(15 / 8)),
+    "alibi ahead": (
+        dict(alibi_slopes=torch.tensor([[math.log(2)]]), q_offsets=[0]),
+        32 / 15,
+        math.log(15 / 8),
+    ),
+    "mask": (
+        dict(custom_mask=torch.tensor([0, 1, 0, 1, 0]).bool(), mask_indptr=torch.tensor([1, 5])),
+        2.5,
+        math.log(2),
+    ),
+    "default scale": (dict(q=1, k=1), 15 / 4, 4 + math.log(4)),
+    "scale": (dict(q=1, k=by_position(0, 0, 0, 1), softmax_scale=-math.log(2) / 16), 11 / 3.5, math.log(3.5)),
+    "cap": (dict(q=1, k=1, logits_soft_cap=2.0), 15 / 4, 2 * math.tanh(2) + math.log(4)),
+    "descales": (
+        dict(
+            q=1,
+            k=1,
+            q_descale=torch.tensor(3.0),
+            k_descale=torch.tensor([0.5]),
+            v_descale=torch.tensor([[2.0]]),
+        ),
+        7.5,
+        6 + math.log(4),
+    ),
+    "page descale": (dict(v_descale=by_position(1, 10)), 123 / 4, math.log(4)),
+    "token descale": (dict(v_descale=by_position(8, 4, 2, 1).view(2, 2, 1)), 8, math.log(4)),
+}
+
+
+@pytest.mark.parametrize(("options", "out", "lse"), HAND_WORKED.values(), ids=HAND_WORKED)
+def test_reference_gives_hand_worked_values(options, out, lse):
+    defaults = dict(heads=1, head_dim=16, page_size=2, shuffle=False, q=0, v=by_position(1, 2, 4, 8))
+    actual_out, actual_lse = run_reference(make_batch([1], [4], **defaults | options))
+    assert actual_out.flatten().tolist() == pytest.approx([out] * 16)
+    assert actual_lse.item() == pytest.approx(lse)
+
+
+def test_vectorized_layout_follows_its_formula():
+    dense, packed = (make_batch([1], [32], heads=2, layout=layout) for layout in ("nhd", "vectorized"))
+    page, token, head, d = 1, 11, 1, 21
+    assert packed.k_cache[page, head, d // 8, token, d % 8] == dense.k_cache[page, token, head, d]
+    assert packed.v_cache[page, head, token // 8, d, token % 8] == dense.v_cache[page, token, head, d]
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float16, FP8], ids=str)
+@pytest.mark.parametrize(
+    "storage",
+    [dict(layout=layout, page_size=1 if layout == "flat" else 16) for layout in testing.LAYOUTS]
+    + [dict(table=table, page_size=1 if table == "csr_tokens" else 7) for table in testing.TABLES]
+    + [dict(pool_pages=20, table_slack=3), dict(shuffle=False, poison=0.0), dict(index_dtype=torch.int64)],
+    ids=str,
+)
+def test_storage_does_not_change_the_problem(storage, cache_dtype):
+    problem = dict(kv_heads=2, v_head_dim=32, cache_dtype=cache_dtype, k_descale="token", v_descale="request")
+    problem |= dict(causal=True, window_left=9, sink_tokens=2, mask_density=0.8)
+    expected = run_reference(make_batch([3, 2, 4], [50, 0, 17], **problem))
+    actual = run_reference(make_batch([3, 2, 4], [50, 0, 17], **problem, **storage))
+    assert expected[0].isfinite().all()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_builder_poisons_exactly_what_is_dead():
+    batch = make_batch([2], [14], page_size=4, shuffle=False, window_left=1, sink_tokens=1, k_descale="page")
+    for cache in (batch.k_cache, batch.v_cache):
+        assert cache.isfinite().flatten(0, 1)[:, 0, 0].nonzero().flatten().tolist() == [0, 11, 12, 13]
+    assert batch.page_table.tolist() == [[0, 2**31 - 1, 2, 3]]
+    assert batch.options["k_descale"][:, 0, 0].isnan().tolist() == [False, True, False, False]
+
+
+def test_builder_shuffles_an_exactly_sized_table():
+    entries = make_batch([1, 1], [100, 60], table="csr").page_table.tolist()
+    assert entries != sorted(entries) == list(range(11))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (dict(layout="nchw"), "layout"),
+        (dict(layout="flat"), "page_size 1"),
+        (dict(layout="vectorized", page_size=4), "divide"),
+        (dict(table="csr_tokens"), "page_size 1"),
+        (dict(pool_pages=1), "pool_pages"),
+        (dict(k_descale="row"), "descale"),
+    ],
+)
+def test_builder_refuses_what_it_cannot_build(wrong, message):
+    with pytest.raises(ValueError, match=message):
+        make_batch([1], [20], **wrong)
+
+
+def test_reference_refuses_a_negative_page_id():
+    batch = make_batch([1], [1]).replace(page_table=torch.tensor([[-1]]))
+    with pytest.raises(ValueError, match="request 0"):
+        run_reference(batch)
+
+
+def test_moving_keeps_views():
+    batch = make_batch([3], [20], layout="interleaved")
+    k, v, flag = move([batch.k_cache, batch.v_cache, True], "meta")
+    assert (k.stride(), v.stride()) == (batch.k_cache.stride(), batch.v_cache.stride())
+    assert (v.storage_offset(), v.device.type, flag) == (64, "meta", True)
+    assert k.untyped_storage() is v.untyped_storage()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+class TestAssertClose:
+    @pytest.fixture
+    def batch(self, dtype):
+        return make_batch([9, 2], [40, 0], dtype=dtype, causal=True)
+
+    @pytest.mark.parametrize("error", [0.05, math.nan, math.inf])
+    def test_names_the_one_wrong_element(self, batch, error):
+        out, lse = rounded_reference(batch)
+        assert_close((out, lse), *batch.args, **batch.options)
+        out[7, 2, 33] += error
+        with pytest.raises(AssertionError, match=r"out is wrong in 1 of .* \(7, 2, 33\)"):
+            assert_close(out, *batch.args, **batch.options)
+
+    @pytest.mark.parametrize("mistake", [dict(causal=False), dict(window_left=37), dict(softmax_scale=0.13)])
+    def test_rejects_a_slightly_different_problem(self, batch, mistake):
+        with pytest.raises(AssertionError, match="out is wrong"):
+            assert_close(rounded_reference(batch.replace(**mistake)), *batch.args, **batch.options)
+
+    @pytest.mark.parametrize(
+        "spoil",
+        [
+            lambda x: x / math.log(2),
+            lambda x: x + 0.03,
+            lambda x: x.clamp(min=-1e30),
+            torch.t,
+            torch.Tensor.half,
+        ],
+        ids=["base 2", "shifted", "finite for no key", "transposed", "fp16"],
+    )
+    def test_rejects_a_wrong_lse(self, batch, spoil):
+        out, lse = rounded_reference(batch)
+        with pytest.raises(AssertionError, match="lse"):
+            assert_close((out, spoil(lse)), *batch.args, **batch.options)
+
+
+def test_assert_close_still_bites_when_plain_attention_overflows():
+    batch = make_batch([1], [2], heads=1, head_dim=128, q=1, k=-1024, v=by_position(1, 3))
+    assert_close(torch.full((1, 1, 128), 2.0).half(), *batch.args, **batch.options)
+    with pytest.raises(AssertionError, match="expected 2"):
+        assert_close(torch.zeros(1, 1, 128).half(), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize(("wrong", "verdict"), [(0, "passed"), (2, "warning"), (25, "failed")])
+def test_check_allclose_returns_the_share_of_mismatches(wrong, verdict, capsys):
+    a = torch.ones(100)
+    b = a + (torch.arange(100) < wrong)
+    assert testing.checkAllclose(a, b, msg="case ") == wrong / 100
+    assert verdict in capsys.readouterr().out
+    assert testing.checkAllclose(a, b, printLog=False) == wrong / 100
+    assert capsys.readouterr().out == ""
+
+
+def test_perftest_warms_up_and_rotates_arguments():
+    seen = []
+
+    @testing.perftest(num_iters=6, num_warmup=2, num_rotate_args=3)
+    def double(x):
+        seen.append(x.data_ptr())
+        return 2 * x
+
+    result, microseconds = double(torch.ones(1))
+    assert (result.item(), len(seen), len(set(seen))) == (2, 8, 3)
+    assert microseconds > 0
+
+
+def test_run_perftest_passes_keywords_on():
+    assert testing.run_perftest(int, "11", base=2, num_iters=2)[0] == 3
+
+
+def test_benchmark_merges_arguments_and_results():
+    @testing.benchmark()
+    def case(rows, causal=True):
+        return {"us": 2 * rows}
+
+    assert case(4) == {"rows": 4, "causal": True, "us": 8}

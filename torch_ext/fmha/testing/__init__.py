@@ -1,0 +1,21 @@
+"""Tools for testing paged attention: a float64 reference, a batch builder, checks and timers."""
+
+from .aiter_style import benchmark, checkAllclose, perftest, run_perftest
+from .batch import DESCALES, TABLES, Batch, make_batch
+from .compare import assert_close
+from .layouts import LAYOUTS
+from .reference import reference
+
+__all__ = [
+    "DESCALES",
+    "LAYOUTS",
+    "TABLES",
+    "Batch",
+    "assert_close",
+    "benchmark",
+    "checkAllclose",
+    "make_batch",
+    "perftest",
+    "reference",
+    "run_perftest",
+]

@@ -1,0 +1,184 @@
+"""Builds paged batches that punish a stray read: exact tables, shuffled pages and poisoned dead slots."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layouts import LAYOUTS, arrange_caches
+from .paging import Window
+
+TABLES = ("block", "csr", "csr_seqlens", "csr_tokens")
+DESCALES = ("tensor", "head", "request", "page", "token")
+_DEAD_ENTRY = 2**31 - 1
+
+Values = Tensor | float | None
+
+
+@dataclass
+class Batch:
+    """One call's arguments: `fmha.batch_prefill(*batch.args, **batch.options)`."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    cu_seqlens_q: Tensor
+    page_table: Tensor
+    options: dict[str, Any]
+
+    @property
+    def args(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.q, self.k_cache, self.v_cache, self.cu_seqlens_q, self.page_table
+
+    def replace(self, **changes: Any) -> "Batch":
+        """A batch with the named tensors or options changed, sharing the others."""
+        names = ("q", "k_cache", "v_cache", "cu_seqlens_q", "page_table")
+        q, k, v, starts, table = (changes.pop(name, getattr(self, name)) for name in names)
+        return Batch(q, k, v, starts, table, self.options | changes)
+
+    def to(self, device: torch.device | str) -> "Batch":
+        """The batch on `device`, with the same strides, offsets and shared storage."""
+        q, k, v, starts, table, *values = move([*self.args, *self.options.values()], device)
+        return Batch(q, k, v, starts, table, dict(zip(self.options, values, strict=True)))
+
+
+def move(values: Iterable[Any], device: torch.device | str) -> list[Any]:
+    """Moves the tensors among `values`. Unlike `Tensor.to`, it keeps views as views of one storage."""
+    device = torch.empty(0, device=device).device
+    storages: dict[int, Any] = {}
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.device == device:
+            return value
+        source = value.untyped_storage()
+        if source.data_ptr() not in storages:
+            whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(source)
+            storages[source.data_ptr()] = whole.to(device).untyped_storage()
+        view = torch.empty(0, dtype=value.dtype, device=device)
+        return view.set_(storages[source.data_ptr()], value.storage_offset(), value.shape, value.stride())
+
+    return [moved(value) for value in values]
+
+
+def make_batch(
+    q_lens: Sequence[int],
+    kv_lens: Sequence[int],
+    *,
+    heads: int = 4,
+    kv_heads: int | None = None,
+    head_dim: int = 64,
+    v_head_dim: int | None = None,
+    page_size: int = 16,
+    dtype: torch.dtype = torch.float16,
+    cache_dtype: torch.dtype | None = None,
+    layout: str = "nhd",
+    table: str = "block",
+    index_dtype: torch.dtype = torch.int32,
+    pool_pages: int | None = None,
+    table_slack: int = 0,
+    padding_rows: int = 0,
+    shuffle: bool = True,
+    poison: float = torch.nan,
+    q: Values = None,
+    k: Values = None,
+    v: Values = None,
+    q_descale: str | Tensor | None = None,
+    k_descale: str | Tensor | None = None,
+    v_descale: str | Tensor | None = None,
+    q_offsets: Sequence[int] | None = None,
+    mask_density: float | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Batch:
+    """A batch on the CPU with request b of `q_lens[b]` rows and `kv_lens[b]` keys.
+
+    `q`, `k` and `v` give the stored values, broadcast to `[tokens of all requests, heads, size]`; the default
+    is standard normal. A descale is a tensor or a name from `DESCALES`. Other keywords go to the op.
+    The values depend on `seed` and the sizes, not on `layout`, `table`, `pool_pages`, `shuffle` or `poison`.
+    """
+    kv_heads, v_head_dim, cache_dtype = kv_heads or heads, v_head_dim or head_dim, cache_dtype or dtype
+    page_counts = [-(-kv_len // page_size) for kv_len in kv_lens]
+    first_pages = [0, *accumulate(page_counts)]
+    pool_pages = first_pages[-1] if pool_pages is None else pool_pages
+    if len(q_lens) != len(kv_lens):
+        raise ValueError(f"q_lens has {len(q_lens)} requests and kv_lens has {len(kv_lens)}")
+    if pool_pages < first_pages[-1]:
+        raise ValueError(f"pool_pages is {pool_pages}, but the requests need {first_pages[-1]}")
+    for name, value, accepted in (("layout", layout, LAYOUTS), ("table", table, TABLES)):
+        if value not in accepted:
+            raise ValueError(f"{name} is {value!r}; accepted: {', '.join(accepted)}")
+    if table == "csr_tokens" and page_size != 1:
+        raise ValueError(f"table 'csr_tokens' needs page_size 1, not {page_size}")
+
+    random = torch.Generator().manual_seed(seed)
+    page_ids = torch.arange(pool_pages)
+    if shuffle:
+        page_ids = torch.randperm(pool_pages, generator=torch.Generator().manual_seed(seed))
+    page_ids = page_ids[: first_pages[-1]]
+
+    # `slots` numbers the live slots as if all pages lay end to end; `tokens` are their rows in k and v.
+    window = Window.from_options(options)
+    offsets = [n - m for m, n in zip(q_lens, kv_lens, strict=True)] if q_offsets is None else q_offsets
+    live = [window.live_keys(*request) for request in zip(offsets, q_lens, kv_lens, strict=True)]
+    slots = _concatenate(live, [page * page_size for page in first_pages])
+    tokens = _concatenate(live, [0, *accumulate(kv_lens)])
+    live_pages = slots // page_size
+
+    def values(given: Values, *shape: int) -> Tensor:
+        drawn = torch.randn(shape, generator=random)
+        return drawn if given is None else torch.as_tensor(given, dtype=torch.float32).expand(shape)
+
+    def paged(live_values: Tensor, slots_per_page: int = page_size) -> Tensor:
+        pool = torch.full((pool_pages, slots_per_page, *live_values.shape[1:]), poison, dtype=torch.float32)
+        pool[page_ids[live_pages], slots % slots_per_page] = live_values
+        return pool
+
+    def descale(form: str) -> Tensor:
+        rows = {"request": len(q_lens), "page": first_pages[-1], "token": sum(kv_lens)}.get(form, 1)
+        drawn = 0.5 + torch.rand(rows, kv_heads, generator=random)
+        if form in ("page", "token"):
+            return paged(drawn[live_pages], 1) if form == "page" else paged(drawn[tokens])
+        if form not in DESCALES:
+            raise ValueError(f"a descale is {form!r}; accepted: a tensor, {', '.join(DESCALES)}")
+        return drawn if form == "request" else drawn[0] if form == "head" else drawn[0, :1]
+
+    def indices(numbers: Any) -> Tensor:
+        return torch.as_tensor(numbers, dtype=index_dtype)
+
+    queries = values(q, sum(q_lens), heads, head_dim)
+    queries = torch.cat([queries, queries.new_full((padding_rows, heads, head_dim), poison)]).to(dtype)
+    k_pool = paged(values(k, sum(kv_lens), kv_heads, head_dim)[tokens]).to(cache_dtype)
+    v_pool = paged(values(v, sum(kv_lens), kv_heads, v_head_dim)[tokens]).to(cache_dtype)
+    for name, given in (("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale)):
+        if given is not None:
+            options[name] = descale(given) if isinstance(given, str) else given
+    if q_offsets is not None:
+        options["q_offsets"] = indices(q_offsets)
+    if mask_density is not None:
+        mask_starts = [0, *accumulate(m * n for m, n in zip(q_lens, kv_lens, strict=True))]
+        options["custom_mask"] = torch.rand(mask_starts[-1], generator=random) < mask_density
+        options["mask_indptr"] = indices(mask_starts)
+
+    entries = torch.full((first_pages[-1] + table_slack,), _DEAD_ENTRY)
+    entries[live_pages] = page_ids[live_pages]
+    if table == "block":
+        width = max(page_counts, default=0) + table_slack
+        owned = torch.arange(width) < torch.tensor(page_counts)[:, None]
+        entries = torch.full(owned.shape, _DEAD_ENTRY).masked_scatter(owned, entries)
+    else:
+        options["kv_indptr"] = indices(first_pages)
+    if table in ("block", "csr_seqlens"):
+        options["seqlens_k"] = indices(kv_lens)
+    elif table == "csr":
+        options["kv_last_page_lens"] = indices([(kv_len - 1) % page_size + 1 for kv_len in kv_lens])
+
+    k_cache, v_cache = arrange_caches(k_pool, v_pool, layout)
+    return Batch(queries, k_cache, v_cache, indices([0, *accumulate(q_lens)]), indices(entries), options)
+
+
+def _concatenate(parts: Sequence[Tensor], bases: Sequence[int]) -> Tensor:
+    shifted = [part + base for part, base in zip(parts, bases, strict=False)]
+    return torch.cat(shifted) if shifted else torch.zeros(0, dtype=torch.int64)
