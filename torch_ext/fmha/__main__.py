@@ -1,0 +1,5 @@
+import sys
+
+from fmha.cli import main
+
+sys.exit(main())

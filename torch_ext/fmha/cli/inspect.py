@@ -1,0 +1,89 @@
+"""`fmha inspect`: list the GPU code in a file."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from fmha.cli._selection import add_cap_option, select
+from fmha.code_objects import CodeObject, parse_target
+
+_COLUMNS = {
+    "registers": "regs",
+    "scalar_registers": "sregs",
+    "shared_bytes": "shared",
+    "scratch_bytes": "scratch",
+    "spills": "spills",
+    "scalar_spills": "sspills",
+}
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "list the GPU code in fmha's library or in another file"
+    parser = subparsers.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="default: fmha's own library")
+    parser.add_argument(
+        "--target", metavar="T", help="only this exact target, such as sm_100f or gfx942:xnack-"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_cap_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    path = args.file or _own_library()
+    # Nothing is printed until the whole file has been read: half a listing looks like a whole one.
+    objects = [_describe(index, code) for index, code in select(path, args, _has_target)]
+    if args.json:
+        print(json.dumps({"file": str(path), "objects": objects}, indent=2))
+    else:
+        _print_listing(path, objects)
+    return 0
+
+
+def _own_library() -> Path:
+    from fmha import _library
+
+    return Path(_library.PATH)
+
+
+def _has_target(code: CodeObject, target: str) -> bool:
+    # Parsed, so that the order of AMD's features does not matter.
+    return (parse_target(code.target) or code.target) == (parse_target(target) or target)
+
+
+def _describe(index: int, code: CodeObject) -> dict[str, Any]:
+    return {
+        "index": index,
+        "target": code.target,
+        "kind": code.kind,
+        "bytes": len(code.image),
+        "container": code.container,
+        "compression": code.compression,
+        "warnings": code.warnings,
+        "kernels": [vars(kernel) for kernel in code.kernels],
+    }
+
+
+def _print_listing(path: Path, objects: list[dict[str, Any]]) -> None:
+    for code in objects:
+        storage = ", ".join(filter(None, [f"{code['bytes']} bytes", code["container"], code["compression"]]))
+        print(f"[{code['index']}] {code['target']} {code['kind']} ({storage})")
+        for warning in code["warnings"]:
+            print(f"  warning: {warning}")
+        _print_kernels(code["kernels"])
+    if objects:
+        targets = ", ".join(dict.fromkeys(code["target"] for code in objects))
+        kernels = sum(len(code["kernels"]) for code in objects)
+        print(f"{path}: images: {len(objects)}; kernels: {kernels}; targets: {targets}")
+    else:
+        print(f"{path}: no GPU code")
+
+
+def _print_kernels(kernels: list[dict[str, Any]]) -> None:
+    fields = [field for field in _COLUMNS if any(kernel[field] is not None for kernel in kernels)]
+    if fields:
+        print("".join(f"{_COLUMNS[field]:>8}" for field in fields) + "  kernel")
+    for kernel in kernels:
+        cells = ("?" if kernel[field] is None else kernel[field] for field in fields)
+        print("".join(f"{cell:>8}" for cell in cells) + f"  {kernel['name']}")
