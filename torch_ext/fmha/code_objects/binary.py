@@ -15,7 +15,8 @@ MAX_EXPANSION = 256
 
 _NUL = re.compile(b"\0")
 _NOT_NUL = re.compile(b"[^\0]")
-_MAX_NAME_BYTES = 1 << 17  # mangled template names reach tens of kilobytes
+_MAX_SHARING = 16
+_FREELY_SHARED_BYTES = 256  # any number of sections may have one short name, such as .group
 _STREAM_STEP = 4096  # neither decoder takes an output limit, so small inputs bound each step's output
 _LZ4_MAX_RATIO = 255
 
@@ -49,11 +50,25 @@ def printable(raw: bytes | memoryview) -> str:
     return text if text.isprintable() else text.encode("unicode_escape").decode()
 
 
-def string_at(table: memoryview, offset: int, what: str) -> str:
-    end = _NUL.search(table, offset, offset + _MAX_NAME_BYTES) if offset < len(table) else None
-    if end is None:
-        raise FormatError(f"cut or corrupt: {what} at byte {offset} has no end")
-    return printable(table[offset : end.start()])
+class Table:
+    """Bytes that a file's records point into. Records may share them, but not so often as to stall us."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._allowance = _MAX_SHARING * len(data)
+
+    def take(self, offset: int, size: int, what: str) -> memoryview:
+        part = take(self._data, offset, size, what)
+        self._allowance -= max(0, size - _FREELY_SHARED_BYTES)
+        if self._allowance < 0:
+            raise FormatError(f"corrupt: {what} overlaps many others")
+        return part
+
+    def string(self, offset: int, what: str) -> str:
+        end = _NUL.search(self._data, offset) if offset < len(self._data) else None
+        if end is None:
+            raise FormatError(f"cut or corrupt: {what} at byte {offset} has no end")
+        return printable(self.take(offset, end.start() - offset, what))
 
 
 class Decompressor:

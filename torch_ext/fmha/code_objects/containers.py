@@ -11,10 +11,10 @@ from dataclasses import replace
 from fmha.code_objects.binary import (
     Decompressor,
     FormatError,
+    Table,
     printable,
     skip_padding,
     starts_with,
-    string_at,
     take,
     unpack,
 )
@@ -145,7 +145,7 @@ def _read_package(data: memoryview, decompressor: Decompressor) -> Entries:
     data = take(data, 0, size, "the offload binary")
     count = 1 if version == 1 else count  # version 1 keeps the size of its one entry in that field
     table = take(data, table_offset, count * _PACKAGE_ENTRY_BYTES, "the offload binary's table")
-    total = 0
+    texts, total = Table(data), 0
     for offset in range(0, len(table), _PACKAGE_ENTRY_BYTES):
         kind, pairs_offset, pair_count, start, image_size = unpack(_PACKAGE_ENTRY, table, offset, "an entry")
         pairs = take(data, pairs_offset, 16 * pair_count, "the offload binary's strings")
@@ -155,9 +155,7 @@ def _read_package(data: memoryview, decompressor: Decompressor) -> Entries:
             raise FormatError("corrupt offload binary: its entries overlap")
         strings = {}
         for at in range(0, len(pairs), 16):
-            key, value = (
-                string_at(data, where, "a string") for where in unpack("<QQ", pairs, at, "a string")
-            )
+            key, value = (texts.string(where, "a string") for where in unpack("<QQ", pairs, at, "a string"))
             strings[key] = value
         if kind == _PACKAGE_FATBIN and starts_with(payload, FATBIN_MAGIC):
             yield from _read_fatbin(payload, decompressor)

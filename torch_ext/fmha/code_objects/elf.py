@@ -11,7 +11,7 @@ from typing import Any
 
 from elftools.elf.structs import ELFStructs
 
-from fmha.code_objects.binary import FormatError, string_at, take, unpack
+from fmha.code_objects.binary import FormatError, Table, take, unpack
 
 MAGIC = b"\x7fELF"
 _INDEX_IN_FIRST_SECTION = 0xFFFF
@@ -37,7 +37,7 @@ def _layouts(bits: int, little_endian: bool) -> ELFStructs:
 
 class Elf:
     def __init__(self, data: memoryview) -> None:
-        self._data = data
+        self._data, self._contents = data, Table(data)
         elf_class, byte_order, self.abi_version = unpack("4xBB2xB", data, 0, "the ELF header")
         if elf_class not in (1, 2) or byte_order not in (1, 2):
             raise FormatError(f"corrupt ELF header: class {elf_class}, byte order {byte_order}")
@@ -54,7 +54,7 @@ class Elf:
     def contents(self, section: Section) -> memoryview:
         if section.type == "SHT_NOBITS":
             return self._data[:0]
-        return take(self._data, section.offset, section.size, f"section {section.name[:80]}")
+        return self._contents.take(section.offset, section.size, f"section {section.name[:80]}")
 
     def contents_of(self, name: str) -> memoryview:
         """Empty if there is no such section."""
@@ -88,9 +88,10 @@ class Elf:
             for at in range(0, len(table), header.e_shentsize)
         ]
         names = take(self._data, rows[names_index].sh_offset, rows[names_index].sh_size, "the section names")
+        name_table = Table(names)
         return [
             Section(
-                string_at(names, row.sh_name, "a section name"),
+                name_table.string(row.sh_name, "a section name"),
                 row.sh_type,
                 row.sh_offset,
                 row.sh_size,

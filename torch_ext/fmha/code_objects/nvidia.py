@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 
-from fmha.code_objects.binary import FormatError, printable, string_at, take, unpack
+from fmha.code_objects.binary import FormatError, Table, printable, take, unpack
 from fmha.code_objects.elf import Elf
 from fmha.code_objects.model import CodeObject, Kernel
 
@@ -20,7 +20,7 @@ _FRAME_SIZE, _MIN_STACK_SIZE, _REGISTER_COUNT, _TOOLKIT_VERSION, _ANNOTATIONS = 
 _ACCELERATOR_TARGET = 0x09
 _SPILL_OR_REFILL = 1
 _UNBOUNDED_STACK = 0xFFFFFFFF  # recursion
-_FIRST_TOOLKIT_KNOWN_TO_MARK_SPILLS = 130
+_FIRST_TOOLKIT_KNOWN_TO_MARK_SPILLS = 128
 
 # Unterminated forms match too, which keeps the scan linear.
 _PTX_COMMENT_OR_STRING = re.compile(rb'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"?', re.DOTALL)
@@ -83,13 +83,13 @@ def _cubin_kernels(elf: Elf) -> Iterator[Kernel]:
             symbol, figure = unpack("<II", value, 0, "a cubin attribute")
             figures[attribute, symbol] = figure
 
-    symbols, names = elf.contents_of(".symtab"), elf.contents_of(".strtab")
+    symbols, names = elf.contents_of(".symtab"), Table(elf.contents_of(".strtab"))
     if len(symbols) % _SYMBOL.size:
         raise FormatError("cut or corrupt: the cubin's symbol table ends inside a symbol")
     for symbol, (name_offset, _, other, section) in enumerate(_SYMBOL.iter_unpack(symbols)):
         if not other & _SYMBOL_IS_KERNEL or section == 0:
             continue
-        name = string_at(names, name_offset, "a symbol name")
+        name = names.string(name_offset, "a symbol name")
         text, shared = elf.by_name.get(f".text.{name}"), elf.by_name.get(f".nv.shared.{name}")
         # Until the device link, only the kernel's own frame is known.
         stack = figures.get((_MIN_STACK_SIZE, symbol), figures.get((_FRAME_SIZE, symbol)))
