@@ -9,6 +9,8 @@ from collections.abc import Sequence
 COMMANDS = [
     "inspect",
     "unpack",
+    "doctor",
+    "replay",
 ]
 
 EXIT_BAD_INPUT = 2  # as argparse does; 1 is left for a check that ran and failed

@@ -2,6 +2,7 @@
 
 from .aiter_style import benchmark, checkAllclose, perftest, run_perftest
 from .batch import DESCALES, TABLES, Batch, make_batch
+from .cases import load_case, save_case
 from .compare import assert_close
 from .layouts import LAYOUTS
 from .reference import reference
@@ -14,8 +15,10 @@ __all__ = [
     "assert_close",
     "benchmark",
     "checkAllclose",
+    "load_case",
     "make_batch",
     "perftest",
     "reference",
     "run_perftest",
+    "save_case",
 ]
