@@ -1,0 +1,16 @@
+"""Paged batch-prefill attention for PyTorch. Importing this package registers `torch.ops.fmha`."""
+
+import os
+
+from fmha import _library, _tracing
+from fmha.ops import append_kv, batch_prefill, batch_prefill_out, merge_states, validate
+
+__all__ = ["append_kv", "batch_prefill", "batch_prefill_out", "merge_states", "validate"]
+
+_library.load()
+_tracing.register()
+
+if _capture_directory := os.environ.get("FMHA_CAPTURE"):
+    from fmha import _capture
+
+    _capture.install(_capture_directory)

@@ -1,0 +1,45 @@
+// append_kv for a run of channels of one row and head; every back end spreads these over its threads.
+#pragma once
+
+#include "core/params.h"
+
+namespace fmha {
+
+FMHA_INLINE bool slot_in_pool(const PagedCache& cache, int64_t slot) {
+  return slot >= 0 && slot / cache.page_size.value() < cache.pages;
+}
+
+namespace detail {
+
+struct Slot {
+  int64_t page;
+  uint32_t token;
+};
+
+template <class Address>
+FMHA_DEVICE void append_channels(const RowsView& source, const CacheView& cache, const DescaleView& descale,
+                                 int row, int head, Slot slot, int begin, int end) {
+  const Address destination = Address(cache.data) + cache.slot_offset(slot.page, slot.token, head);
+  const bool converts = descale.data || source.type != cache.type;
+  const float divisor = descale.data ? descale.of_slot<Address>(slot.page, slot.token, head) : 1.0f;
+  for (int channel = begin; channel < smaller(end, cache.channels); ++channel) {
+    uint32_t bits = load_bits(source.at<Address>(row, head, channel), source.type);
+    if (converts) bits = narrow(widen(bits, source.type) / divisor, cache.type, Overflow::saturate);
+    store_bits(destination + cache.channel_offset(channel), cache.type, bits);
+  }
+}
+
+}  // namespace detail
+
+// Writes channels [begin, end) of K and of V, as far as each has them. Skips a slot outside the pool.
+template <class Address>
+FMHA_DEVICE void append_kv_channels(const AppendParams& params, int row, int head, int begin, int end) {
+  const PagedCache& cache = params.cache;
+  const int64_t index = params.slots.at<Address>(row);
+  if (!slot_in_pool(cache, index)) return;
+  const detail::Slot slot{index / cache.page_size.value(), uint32_t(index % cache.page_size.value())};
+  detail::append_channels<Address>(params.k, cache.k, cache.k_descale, row, head, slot, begin, end);
+  detail::append_channels<Address>(params.v, cache.v, cache.v_descale, row, head, slot, begin, end);
+}
+
+}  // namespace fmha

@@ -1,0 +1,15 @@
+// The largest problem that one call takes. The binding refuses more, by name.
+#pragma once
+
+#include <cstdint>
+
+namespace fmha {
+
+constexpr int64_t kMaxRequests = 1 << 24;
+constexpr int64_t kMaxHeads = 1 << 16;
+constexpr int64_t kMaxRowsTimesHeads = INT32_MAX;  // rows of q (or of new K and V) x their heads
+constexpr int64_t kMaxKeysPerRequest = INT32_MAX;
+constexpr int64_t kMaxPageSize = INT32_MAX;
+constexpr int64_t kMaxHeadSize = 256;
+
+}  // namespace fmha

@@ -1,0 +1,108 @@
+// Tensors as the kernels see them: a base, and 64-bit strides in bytes.
+#pragma once
+
+#include "core/numeric.h"
+
+namespace fmha {
+
+// An index as loaded. Looking at a value makes a GPU wait for it, so look-ahead keeps this form.
+struct RawIndex {
+  uint32_t low, high;
+};
+
+// int32 or int64. An empty tensor has no base, hence `present`.
+struct IndexView {
+  const void* data;
+  int64_t stride;
+  int32_t high_word_offset;  // 4 for int64, 0 for int32
+  bool present;
+
+  template <class Address>
+  FMHA_DEVICE RawIndex load_raw(Address entry) const {
+    return {load<uint32_t>(entry), load<uint32_t>(entry + high_word_offset)};
+  }
+
+  FMHA_INLINE int64_t value(RawIndex raw) const {
+    const int32_t high = int32_t(raw.high) >> (high_word_offset ? 0 : 31);
+    return int64_t(uint64_t(uint32_t(high)) << 32 | raw.low);
+  }
+
+  template <class Address>
+  FMHA_DEVICE int64_t at(int64_t index) const {
+    return value(load_raw(Address(data) + index * stride));
+  }
+};
+
+// [row, head, channel] with adjacent channels: q, out, and new K and V.
+struct RowsView {
+  void* data;
+  int64_t row_stride, head_stride;
+  int32_t channels;
+  DType type;
+
+  template <class Address>
+  FMHA_DEVICE Address at(int64_t row, int64_t head, int channel = 0) const {
+    return Address(data) + (row * row_stride + head * head_stride + channel * element_size(type));
+  }
+};
+
+// fp32 by row (or request) and head: lse, slopes, sinks. A stride of 0 broadcasts.
+struct HeadsView {
+  void* data;
+  int64_t row_stride, head_stride;
+
+  template <class Address>
+  FMHA_DEVICE Address at(int64_t row, int64_t head) const {
+    return Address(data) + (row * row_stride + head * head_stride);
+  }
+};
+
+// Every cache layout. In the vectorized one, runs of 2^shift channels (K) or tokens (V) are
+// adjacent and the stride steps from run to run; in the others both shifts are 0.
+struct CacheView {
+  void* data;
+  int64_t page_stride, token_stride, head_stride, channel_stride;
+  int32_t token_shift, channel_shift;
+  int32_t channels;
+  DType type;
+
+  FMHA_INLINE bool is_linear() const { return token_shift == 0 && channel_shift == 0; }
+
+  FMHA_INLINE int64_t token_offset(uint32_t token) const {
+    return run_offset(token, token_shift, token_stride);
+  }
+
+  FMHA_INLINE int64_t channel_offset(uint32_t channel) const {
+    return run_offset(channel, channel_shift, channel_stride);
+  }
+
+  FMHA_INLINE int64_t slot_offset(int64_t page, uint32_t token, int64_t head) const {
+    return page * page_stride + head * head_stride + token_offset(token);
+  }
+
+ private:
+  FMHA_INLINE int64_t run_offset(uint32_t index, int shift, int64_t stride) const {
+    return (index >> shift) * stride + (index & ((1u << shift) - 1)) * element_size(type);
+  }
+};
+
+// Every form of descale, by strides of 0 along what it does not depend on.
+struct DescaleView {
+  const void* data;  // null means 1
+  int64_t request_stride, page_stride, token_stride, head_stride;
+  bool per_slot;  // per page or per token
+
+  // The factor that all keys of a request share; 1 if it is per slot.
+  template <class Address>
+  FMHA_DEVICE float of_request(int64_t request, int64_t head) const {
+    if (!data || per_slot) return 1.0f;
+    return load<float>(Address(data) + (request * request_stride + head * head_stride));
+  }
+
+  template <class Address>
+  FMHA_DEVICE float of_slot(int64_t page, int64_t token, int64_t head) const {
+    return load<float>(Address(data) + (page * page_stride + token * token_stride + head * head_stride));
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,73 @@
+// Which keys the window lets a row see, and the tiles that cover them.
+#pragma once
+
+#include "core/request.h"
+
+namespace fmha {
+
+// The keys [0, sink_end) and [begin, end).
+struct VisibleKeys {
+  uint32_t sink_end, begin, end;
+
+  FMHA_INLINE bool contains(uint32_t key) const { return key < end && (key >= begin || key < sink_end); }
+
+  // These two are about the keys [first, first + count).
+  FMHA_INLINE bool covers(uint32_t first, uint32_t count) const {
+    return first + count <= end && (first >= begin || first + count <= sink_end);
+  }
+
+  FMHA_INLINE bool overlaps(uint32_t first, uint32_t count) const {
+    return first < sink_end || larger(first, begin) < smaller(first + count, end);
+  }
+};
+
+namespace detail {
+
+FMHA_INLINE VisibleKeys keys_between(const Window& window, const Request& request, int row_of_begin,
+                                     int row_of_end) {
+  const int64_t position = request.first_position;
+  const int64_t end = clamped<int64_t>(position + row_of_end + window.right + 1, 0, request.kv_len);
+  const int64_t begin = clamped<int64_t>(position + row_of_begin - window.left, 0, end);
+  return {uint32_t(smaller(window.sink_tokens, end)), uint32_t(begin), uint32_t(end)};
+}
+
+}  // namespace detail
+
+// Rows count from the request's first, and `last_row` is included.
+FMHA_INLINE VisibleKeys visible_to_any(const Window& window, const Request& request, int first_row,
+                                       int last_row) {
+  return detail::keys_between(window, request, first_row, last_row);
+}
+
+FMHA_INLINE VisibleKeys visible_to_all(const Window& window, const Request& request, int first_row,
+                                       int last_row) {
+  return detail::keys_between(window, request, last_row, first_row);
+}
+
+// The slots that some row of the request sees. All others are dead, and are never used.
+FMHA_INLINE VisibleKeys live_keys(const Window& window, const Request& request) {
+  return request.q_len > 0 ? visible_to_any(window, request, 0, request.q_len - 1) : VisibleKeys{};
+}
+
+// Numbers the aligned tiles that hold a visible key, leaving out those between sinks and window.
+class KeyTiles {
+ public:
+  FMHA_INLINE KeyTiles(VisibleKeys keys, uint32_t tile_keys)
+      : tile_keys_(tile_keys), sink_tiles_(ceil_div(keys.sink_end, tile_keys)) {
+    const uint32_t end = ceil_div(keys.end, tile_keys);
+    const uint32_t first = keys.begin < keys.end ? larger(keys.begin / tile_keys, sink_tiles_) : end;
+    skipped_ = first - sink_tiles_;
+    count_ = end - skipped_;
+  }
+
+  FMHA_INLINE uint32_t count() const { return count_; }
+
+  FMHA_INLINE uint32_t first_key(uint32_t tile) const {
+    return (tile < sink_tiles_ ? tile : tile + skipped_) * tile_keys_;
+  }
+
+ private:
+  uint32_t tile_keys_, sink_tiles_, skipped_, count_;
+};
+
+}  // namespace fmha

@@ -1,0 +1,146 @@
+"""Builds fmha's library for the torch that is installed: ROCm, CUDA, or the CPU alone."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+SOURCE_ROOTS = (Path("hip"), Path("torch_ext/csrc"))
+GPU_BINDING = "gpu_backend.cpp"
+STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+HOST_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", STABLE_ABI]
+GPU_FLAGS = ["-std=c++17", "-O3"]
+
+# The first ROCm or CUDA release that compiles each target.
+ROCM_TARGETS = {"gfx942": (6, 0), "gfx950": (7, 0)}
+CUDA_TARGETS = {"sm_80": (11, 8), "sm_90a": (12, 0), "sm_100f": (12, 9), "sm_120": (12, 8)}
+CUDA_NAMES = {"Ampere": "8.0", "Ada": "8.9", "Hopper": "9.0a", "Blackwell": "10.0f;12.0"}
+
+
+def say(message: str) -> None:
+    print(f"fmha: {message}", flush=True)
+
+
+def keep_supported(variable: str, wanted: list[str], supported: list[str], accepted: str) -> list[str]:
+    """Container images preset long lists for torch itself, so other targets are named and left out."""
+    if not supported:
+        raise SystemExit(f"fmha: {variable} names {', '.join(wanted)}, but fmha has kernels for {accepted}")
+    for target in wanted:
+        if target not in supported:
+            say(f"leaving out {target} from {variable}: fmha has kernels for {accepted}")
+    return supported
+
+
+def default_targets(first_releases: dict[str, tuple[int, int]], release: tuple[int, ...]) -> list[str]:
+    for target, first in first_releases.items():
+        if release < first:
+            say(f"leaving out {target}, which needs toolkit {first[0]}.{first[1]} or later")
+    return [target for target, first in first_releases.items() if release >= first]
+
+
+def split_list(text: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"[^;,\s]+", text)))
+
+
+def rocm_targets() -> list[str]:
+    wanted = split_list(os.environ.get("PYTORCH_ROCM_ARCH", ""))
+    if not wanted:
+        return default_targets(ROCM_TARGETS, tuple(map(int, str(torch.version.hip).split(".")[:2])))
+    supported = [target for target in wanted if target.split(":")[0] in ROCM_TARGETS]
+    return keep_supported("PYTORCH_ROCM_ARCH", wanted, supported, " and ".join(ROCM_TARGETS))
+
+
+def cuda_targets() -> list[str]:
+    """As `sm_90a` for machine code and `compute_90a` for PTX."""
+    text = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    for name, numbers in CUDA_NAMES.items():
+        text = text.replace(name, numbers)
+    if not (wanted := split_list(text)):
+        nvcc = Path(str(cpp_extension.CUDA_HOME), "bin", "nvcc")
+        release = re.findall(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+        return default_targets(CUDA_TARGETS, tuple(map(int, release[0])))
+    supported = [entry for entry in wanted if re.fullmatch(r"([89]|\d\d)\.\d[af]?(\+PTX)?", entry)]
+    targets = []
+    for entry in keep_supported(
+        "TORCH_CUDA_ARCH_LIST", wanted, supported, "compute capability 8.0 and later"
+    ):
+        number = entry.removesuffix("+PTX").replace(".", "")
+        targets += [f"sm_{number}", f"compute_{number}"] if entry.endswith("+PTX") else [f"sm_{number}"]
+    return list(dict.fromkeys(targets))
+
+
+def source_files(root: Path) -> list[Path]:
+    return sorted(path for folder in SOURCE_ROOTS for path in (root / folder).rglob("*") if path.is_file())
+
+
+def copy_for_hipify() -> Path:
+    """hipify writes beside its input, and ROCm builds do not notice a changed header. A copy that is
+    named after its contents keeps the checkout clean and the objects fresh."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in source_files(Path()))).hexdigest()
+    root = Path("build", "hipify", digest[:12])
+    if not root.exists():
+        shutil.rmtree(root.parent, ignore_errors=True)
+    for folder in SOURCE_ROOTS:
+        shutil.copytree(folder, root / folder, dirs_exist_ok=True)
+    return root
+
+
+def extension() -> tuple[Extension, list[str]]:
+    root, targets, gpu_flags = Path(), [], []
+    if torch.version.hip:
+        if cpp_extension.ROCM_HOME is None:
+            raise SystemExit("fmha: this torch is built for ROCm, but ROCm was not found; set ROCM_HOME")
+        root, targets = copy_for_hipify(), rocm_targets()
+        gpu_flags = [f"--offload-arch={target}" for target in targets]
+    elif torch.version.cuda and cpp_extension.CUDA_HOME:
+        targets = cuda_targets()
+        gpu_flags = [f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in targets]
+    elif torch.version.cuda:
+        # PyPI's default torch is a CUDA build, also on machines that will never have a GPU.
+        if os.environ.get("TORCH_CUDA_ARCH_LIST"):
+            raise SystemExit("fmha: TORCH_CUDA_ARCH_LIST is set, but nvcc was not found; set CUDA_HOME")
+        say("this torch is built for CUDA, but nvcc was not found; set CUDA_HOME to build the GPU kernels")
+
+    # The ROCm copy also holds what hipify wrote last time, so the names come from the checkout.
+    files = source_files(Path())
+    sources = [
+        str(root / path)
+        for path in files
+        if path.suffix in (".cpp", ".cu")
+        and (targets or (path.suffix == ".cpp" and path.name != GPU_BINDING))
+    ]
+    built = f'-DFMHA_BUILT_TARGETS="{",".join(targets)}"'
+    make_extension = cpp_extension.CUDAExtension if targets else cpp_extension.CppExtension
+    return make_extension(
+        "fmha._C",
+        sources,
+        include_dirs=[str((root / folder).resolve()) for folder in SOURCE_ROOTS],
+        depends=[str(path) for path in files],
+        extra_compile_args={"cxx": [*HOST_FLAGS, built], "nvcc": [*GPU_FLAGS, *gpu_flags]},
+        py_limited_api=True,
+    ), targets
+
+
+LIBRARY, TARGETS = extension()
+
+
+class Build(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        self.force = (
+            True  # setuptools compares only file times, but the targets may have changed; ninja knows
+        )
+        super().run()
+        say(f"built for {', '.join(['the CPU', *TARGETS])} with torch {torch.__version__}")
+
+
+setup(
+    ext_modules=[LIBRARY],
+    cmdclass={"build_ext": Build},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

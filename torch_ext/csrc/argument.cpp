@@ -1,0 +1,159 @@
+#include "argument.h"
+
+#include "error.h"
+
+namespace fmha {
+namespace {
+
+template <class Sizes>
+std::string spell_shape(const Sizes& sizes) {
+  std::string text;
+  for (int64_t size : sizes)
+    text += (text.empty() ? "" : ", ") + (size == kAnySize ? "*" : std::to_string(size));
+  return "[" + text + "]";
+}
+
+std::string spell_type(ScalarType type) {
+  for (DType known : {DType::f32, DType::f16, DType::bf16, DType::e4m3fn, DType::e4m3fnuz}) {
+    if (type == scalar_type_of(known)) return name_of(known);
+  }
+  switch (type) {
+    case ScalarType::Bool:
+      return "bool";
+    case ScalarType::Byte:
+      return "uint8";
+    case ScalarType::Char:
+      return "int8";
+    case ScalarType::Short:
+      return "int16";
+    case ScalarType::Int:
+      return "int32";
+    case ScalarType::Long:
+      return "int64";
+    case ScalarType::Double:
+      return "float64";
+    case ScalarType::Float8_e5m2:
+      return "float8_e5m2";
+    default:
+      return torch::headeronly::toString(type);
+  }
+}
+
+std::string spell_device(const Tensor& tensor) {
+  if (tensor.is_cpu()) return "cpu";
+  return (tensor.is_cuda() ? "cuda:" : "another kind of device, number ") +
+         std::to_string(tensor.get_device_index());
+}
+
+}  // namespace
+
+const char* name_of(DType type) {
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"};
+  return kNames[int(type)];
+}
+
+ScalarType scalar_type_of(DType type) {
+  constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16,
+                                   ScalarType::Float8_e4m3fn, ScalarType::Float8_e4m3fnuz};
+  return kTypes[int(type)];
+}
+
+Argument::Argument(const char* name, const Tensor& tensor) : name_(name), tensor_(tensor) {
+  FMHA_REQUIRE(tensor.defined(), name, " must be a tensor, got None");
+}
+
+int64_t Argument::stride(int dim) const {
+  return size(dim) > 1 && numel() > 0 ? tensor_.stride(dim) * int64_t(tensor_.element_size()) : 0;
+}
+
+std::string Argument::shape() const { return spell_shape(tensor_.sizes()); }
+
+std::string Argument::placement() const {
+  std::ostringstream text;
+  text << "address " << data() << " and strides " << spell_shape(tensor_.strides()) << " of "
+       << tensor_.element_size() << "-byte elements";
+  return text.str();
+}
+
+bool Argument::has_shape(std::initializer_list<int64_t> sizes) const {
+  if (rank() != int64_t(sizes.size())) return false;
+  int dim = 0;
+  for (int64_t expected : sizes) {
+    if (expected != kAnySize && expected != size(dim)) return false;
+    ++dim;
+  }
+  return true;
+}
+
+bool Argument::overlaps(const Argument& other) const {
+  const auto begin = [](const Argument& argument) { return reinterpret_cast<uintptr_t>(argument.data()); };
+  const auto end = [&](const Argument& argument) {
+    uintptr_t last = begin(argument);
+    for (int dim = 0; dim < argument.rank(); ++dim) last += (argument.size(dim) - 1) * argument.stride(dim);
+    return last + argument.tensor_.element_size();
+  };
+  return numel() > 0 && other.numel() > 0 && begin(*this) < end(other) && begin(other) < end(*this);
+}
+
+bool Argument::is_aligned(int bytes) const {
+  uintptr_t bits = reinterpret_cast<uintptr_t>(data());
+  for (int dim = 0; dim + 1 < rank(); ++dim) bits |= stride(dim);
+  return bits % bytes == 0 || numel() == 0;
+}
+
+void Argument::require_shape(std::initializer_list<int64_t> sizes, const char* meaning) const {
+  FMHA_REQUIRE(has_shape(sizes), name_, " must have shape ", meaning, " = ", spell_shape(sizes), ", got ",
+               shape());
+}
+
+void Argument::require_type(ScalarType type) const {
+  FMHA_REQUIRE(scalar_type() == type, name_, " must have dtype ", spell_type(type), ", got ",
+               spell_type(scalar_type()));
+}
+
+DType Argument::require_dtype(std::initializer_list<DType> accepted) const {
+  for (DType type : accepted) {
+    if (scalar_type() == scalar_type_of(type)) return type;
+  }
+  std::string names;
+  for (DType type : accepted) names += (names.empty() ? "" : " or ") + std::string(name_of(type));
+  fail(name_, " must have dtype ", names, ", got ", spell_type(scalar_type()));
+}
+
+void Argument::require_device_of(const Argument& other) const {
+  const Tensor& peer = other.tensor_;
+  const bool same = peer.is_cpu()
+                        ? tensor_.is_cpu()
+                        : tensor_.is_cuda() && tensor_.get_device_index() == peer.get_device_index();
+  FMHA_REQUIRE(same, name_, " must be on the device of ", other.name_, " (", spell_device(peer), "), got ",
+               spell_device(tensor_));
+}
+
+void Argument::require_adjacent_last_dimension() const {
+  const int last = rank() - 1;
+  FMHA_REQUIRE(numel() == 0 || size(last) == 1 || tensor_.stride(last) == 1, name_,
+               " must have a last stride of 1, got strides ", spell_shape(tensor_.strides()));
+}
+
+void Argument::require_distinct_elements() const {
+  for (int dim = 0; dim < rank(); ++dim) {
+    FMHA_REQUIRE(numel() == 0 || size(dim) == 1 || stride(dim) != 0, name_,
+                 " is written, so its elements must not share memory, got strides ",
+                 spell_shape(tensor_.strides()));
+  }
+}
+
+IndexView Argument::as_indices() const {
+  const bool wide = scalar_type() == ScalarType::Long;
+  FMHA_REQUIRE(wide || scalar_type() == ScalarType::Int, name_, " must have dtype int32 or int64, got ",
+               spell_type(scalar_type()));
+  return {data(), stride(rank() - 1), wide ? 4 : 0, true};
+}
+
+RowsView Argument::as_rows(DType type) const {
+  require_adjacent_last_dimension();
+  const int last = rank() - 1;
+  return {data(), stride(last - 2), stride(last - 1), int32_t(size(last)), type};
+}
+
+}  // namespace fmha

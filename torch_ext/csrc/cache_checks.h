@@ -1,0 +1,26 @@
+// Checks shared by the ops that take a paged cache.
+#pragma once
+
+#include "checks.h"
+
+namespace fmha {
+
+// The dtype of q, or of new K and V.
+DType require_activation_dtype(const Argument& activations, DeviceKind device);
+
+void require_rows_within_limits(const Argument& argument, int64_t rows, int64_t heads);
+
+// Leaves the descales absent. `activations` is the q, or the new K, that the cache must suit.
+PagedCache check_cache(const Argument& k_cache, const Argument& v_cache, const Argument& activations,
+                       DType activation_type, DeviceKind device);
+
+// Which forms a descale may take, beside one value and one per KV head.
+struct DescaleForms {
+  std::optional<int64_t> requests;  // B, if it may be per request
+  bool per_slot;
+};
+
+DescaleView check_descale(const char* name, const OptionalTensor& tensor, const Argument& activations,
+                          const PagedCache& cache, DescaleForms forms);
+
+}  // namespace fmha

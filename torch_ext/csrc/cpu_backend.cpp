@@ -1,0 +1,34 @@
+// Defines the ops, and implements them for CPU tensors.
+#include "cpu/kernels.h"
+#include "ops.h"
+
+namespace fmha {
+namespace {
+
+struct CpuBackend {
+  static constexpr DeviceKind kDevice = DeviceKind::cpu;
+  static constexpr auto empty = empty_on_device_of;
+
+  static bool wants_validation(const Tensor&) { return true; }
+  static void prefill(const PrefillParams& params, const Tensor&, const Tensor&) { cpu::prefill(params); }
+  static void append(const AppendParams& params, const Tensor&) { cpu::append(params); }
+  static void merge(const MergeParams& params, const Tensor&) { cpu::merge(params); }
+  static std::string describe(Tensor) { return cpu::describe(); }
+};
+
+std::string built_targets() { return FMHA_BUILT_TARGETS; }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(fmha, library) {
+  define_ops(library);
+  library.def("built_targets() -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fmha, CompositeExplicitAutograd, library) {
+  library.impl("built_targets", TORCH_BOX(&built_targets));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fmha, CPU, library) { Ops<CpuBackend>::implement(library); }
+
+}  // namespace fmha

@@ -1,0 +1,84 @@
+// The ops over any back end: check, allocate, run. A `Backend` has these static members:
+//
+//   kDevice                         whose rules the checks apply
+//   empty(like, sizes, type)        allocates a result
+//   wants_validation(tensor)        whether to look at index values on the host first
+//   prefill(params, q, out)         and append(params, k), merge(params, outs)
+//   describe(tensor)                which kernels that tensor's device gets
+#pragma once
+
+#include "schema.h"
+#include "tensors.h"
+#include "validate.h"
+
+namespace fmha {
+
+template <class Backend>
+class Ops {
+ public:
+  static void implement(Library& library) {
+    library.impl("batch_prefill", batch_prefill);
+    library.impl("batch_prefill_out", batch_prefill_out);
+    library.impl("validate", validate);
+    library.impl("append_kv", append_kv);
+    library.impl("merge_states", merge_states);
+    library.impl("describe_backend", TORCH_BOX(&Backend::describe));
+  }
+
+ private:
+  static void run_prefill(const PrefillArguments& arguments, const Tensor& out, const OptionalTensor& lse,
+                          PrefillParams params) {
+    check_prefill_results(arguments, out, lse, params);
+    if (Backend::wants_validation(arguments.q)) validate_on_host(arguments, params);
+    if (params.batch.rows > 0) Backend::prefill(params, arguments.q, out);
+  }
+
+  static void return_results(StableIValue* stack, const Tensor& out, const Tensor& lse) {
+    stack[0] = torch::stable::detail::from(out);
+    stack[1] = torch::stable::detail::from(lse);
+  }
+
+  static void batch_prefill(StableIValue* stack, uint64_t, uint64_t) {
+    const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
+    const PrefillParams params = check_prefill(arguments, Backend::kDevice);
+    const int64_t rows = params.batch.rows, heads = params.heads;
+    const Tensor out =
+        Backend::empty(arguments.q, {rows, heads, params.out.channels}, scalar_type_of(params.out.type));
+    const Tensor lse = Backend::empty(arguments.q, {heads, rows}, ScalarType::Float);
+    run_prefill(arguments, out, lse, params);
+    return_results(stack, out, lse);
+  }
+
+  static void batch_prefill_out(StableIValue* stack, uint64_t, uint64_t) {
+    const PrefillArguments arguments = take_prefill_arguments(stack, stack + 7);
+    const auto out = take<Tensor>(stack[5]);
+    const auto lse = take<OptionalTensor>(stack[6]);
+    run_prefill(arguments, out, lse, check_prefill(arguments, Backend::kDevice));
+  }
+
+  static void validate(StableIValue* stack, uint64_t, uint64_t) {
+    const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
+    validate_on_host(arguments, check_prefill(arguments, Backend::kDevice));
+  }
+
+  static void append_kv(StableIValue* stack, uint64_t, uint64_t) {
+    const AppendArguments arguments = take_append_arguments(stack);
+    const AppendParams params = check_append(arguments, Backend::kDevice);
+    if (Backend::wants_validation(arguments.k)) validate_on_host(arguments, params);
+    if (params.rows > 0) Backend::append(params, arguments.k);
+  }
+
+  static void merge_states(StableIValue* stack, uint64_t, uint64_t) {
+    const auto outs = take<Tensor>(stack[0]), lses = take<Tensor>(stack[1]);
+    MergeParams params = check_merge(outs, lses);
+    const Tensor out =
+        Backend::empty(outs, {params.rows, params.heads, params.outs.channels}, outs.scalar_type());
+    const Tensor lse = Backend::empty(outs, {params.heads, params.rows}, ScalarType::Float);
+    params.out = Argument("out", out).as_rows(params.outs.type);
+    params.lse = Argument("lse", lse).as_lse();
+    if (params.rows > 0) Backend::merge(params, outs);
+    return_results(stack, out, lse);
+  }
+};
+
+}  // namespace fmha

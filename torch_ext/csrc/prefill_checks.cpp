@@ -1,0 +1,201 @@
+#include <cfloat>
+#include <cmath>
+
+#include "cache_checks.h"
+#include "core/limits.h"
+#include "error.h"
+
+namespace fmha {
+namespace {
+
+IndexView check_indices(const char* name, const OptionalTensor& tensor, const Argument& q, int64_t size,
+                        const char* meaning) {
+  if (!tensor) return {};
+  const Argument indices(name, *tensor);
+  indices.require_device_of(q);
+  indices.require_shape({size}, meaning);
+  return indices.as_indices();
+}
+
+void check_page_table(const PrefillArguments& arguments, const Argument& q, const PagedCache& cache,
+                      BatchLayout& batch) {
+  const Argument table("page_table", arguments.page_table);
+  table.require_device_of(q);
+  FMHA_REQUIRE(table.rank() == 1 || table.rank() == 2,
+               "page_table must have shape [B, max_pages] or [n], got ", table.shape());
+  if (table.rank() == 2) {
+    table.require_shape({batch.requests, kAnySize}, "[B, max_pages]");
+    FMHA_REQUIRE(!arguments.kv_indptr, "kv_indptr goes with a 1-D page_table, got one of shape ",
+                 table.shape());
+    FMHA_REQUIRE(!arguments.kv_last_page_lens,
+                 "kv_last_page_lens goes with a 1-D page_table, got one of shape ", table.shape());
+    FMHA_REQUIRE(arguments.seqlens_k, "a 2-D page_table needs seqlens_k, got None");
+    batch.table_row_stride = table.stride(0);
+  } else {
+    FMHA_REQUIRE(arguments.kv_indptr, "a 1-D page_table needs kv_indptr, got None");
+    FMHA_REQUIRE(!arguments.seqlens_k || !arguments.kv_last_page_lens,
+                 "give one of seqlens_k and kv_last_page_lens, got both");
+    FMHA_REQUIRE(arguments.seqlens_k || arguments.kv_last_page_lens || cache.page_size.value() == 1,
+                 "a 1-D page_table at page size ", cache.page_size.value(),
+                 " needs seqlens_k or kv_last_page_lens, got neither");
+  }
+  batch.page_table = table.as_indices();
+  batch.table_entries = table.size(table.rank() - 1);
+}
+
+BatchLayout check_batch(const PrefillArguments& arguments, const Argument& q, const PagedCache& cache) {
+  const Argument cu_seqlens_q("cu_seqlens_q", arguments.cu_seqlens_q);
+  cu_seqlens_q.require_device_of(q);
+  FMHA_REQUIRE(cu_seqlens_q.rank() == 1 && cu_seqlens_q.size(0) >= 1,
+               "cu_seqlens_q must have shape [B + 1], got ", cu_seqlens_q.shape());
+  const int64_t requests = cu_seqlens_q.size(0) - 1;
+  FMHA_REQUIRE(requests <= kMaxRequests, "cu_seqlens_q gives ", requests, " requests; the limit is ",
+               kMaxRequests);
+
+  BatchLayout batch{};
+  batch.requests = int32_t(requests);
+  batch.rows = int32_t(q.size(0));
+  batch.cu_seqlens_q = cu_seqlens_q.as_indices();
+  check_page_table(arguments, q, cache, batch);
+  batch.seqlens_k = check_indices("seqlens_k", arguments.seqlens_k, q, requests, "[B]");
+  batch.kv_indptr = check_indices("kv_indptr", arguments.kv_indptr, q, requests + 1, "[B + 1]");
+  batch.kv_last_page_lens =
+      check_indices("kv_last_page_lens", arguments.kv_last_page_lens, q, requests, "[B]");
+  batch.q_offsets = check_indices("q_offsets", arguments.q_offsets, q, requests, "[B]");
+  batch.mask_indptr = check_indices("mask_indptr", arguments.mask_indptr, q, requests + 1, "[B + 1]");
+  return batch;
+}
+
+int64_t check_window_side(const char* name, int64_t value) {
+  FMHA_REQUIRE(value >= -1, name, " must be -1 (no bound) or more, got ", value);
+  return value == -1 ? kNoWindow : smaller(value, kNoWindow);
+}
+
+template <class Number>
+Number check_not_negative(const char* name, Number value) {
+  FMHA_REQUIRE(value >= 0, name, " must be 0 or more, got ", value);
+  return value;
+}
+
+float check_finite(const char* name, double value) {
+  // Half of the range leaves room for the factor log2(e) that the kernels fold in.
+  FMHA_REQUIRE(std::fabs(value) <= FLT_MAX / 2, name, " must be finite and at most ", FLT_MAX / 2,
+               " in magnitude, got ", value);
+  return float(value);
+}
+
+void check_scalars(const PrefillArguments& arguments, PrefillParams& params) {
+  const int64_t right = check_window_side("window_right", arguments.window_right);
+  params.window = {check_window_side("window_left", arguments.window_left), arguments.causal ? 0 : right,
+                   check_not_negative("sink_tokens", arguments.sink_tokens)};
+  params.softmax_scale = check_finite(
+      "softmax_scale", arguments.softmax_scale.value_or(1 / std::sqrt(double(params.q.channels))));
+  const float cap =
+      check_finite("logits_soft_cap", check_not_negative("logits_soft_cap", arguments.logits_soft_cap));
+  params.soft_cap =
+      arguments.logits_soft_cap > 0 ? larger(cap, 1e-30f) : 0;  // the kernels take its reciprocal
+  params.num_splits =
+      int32_t(smaller<int64_t>(check_not_negative("num_splits", arguments.num_splits), INT32_MAX));
+  params.max_seqlen_q_hint = larger<int64_t>(arguments.max_seqlen_q, 0);
+  params.max_seqlen_k_hint = larger<int64_t>(arguments.max_seqlen_k, 0);
+}
+
+Argument float_argument(const char* name, const Tensor& tensor, const Argument& q) {
+  const Argument argument(name, tensor);
+  argument.require_type(ScalarType::Float);
+  argument.require_device_of(q);
+  return argument;
+}
+
+void check_score_tensors(const PrefillArguments& arguments, const Argument& q, PrefillParams& params) {
+  if (arguments.sink_logits) {
+    const Argument sinks = float_argument("sink_logits", *arguments.sink_logits, q);
+    sinks.require_shape({params.heads}, "[Hq]");
+    params.sink_logits = {sinks.data(), 0, sinks.stride(0)};
+  }
+  if (arguments.alibi_slopes) {
+    const Argument slopes = float_argument("alibi_slopes", *arguments.alibi_slopes, q);
+    const bool per_request = slopes.has_shape({params.batch.requests, params.heads});
+    FMHA_REQUIRE(per_request || slopes.has_shape({params.heads}), "alibi_slopes must have shape [Hq] = [",
+                 params.heads, "] or [B, Hq] = [", params.batch.requests, ", ", params.heads, "], got ",
+                 slopes.shape());
+    params.alibi_slopes = {slopes.data(), per_request ? slopes.stride(0) : 0, slopes.stride(per_request)};
+  }
+  FMHA_REQUIRE(arguments.custom_mask.has_value() == arguments.mask_indptr.has_value(),
+               "custom_mask and mask_indptr go together, got only ",
+               arguments.custom_mask ? "custom_mask" : "mask_indptr");
+  if (arguments.custom_mask) {
+    const Argument mask("custom_mask", *arguments.custom_mask);
+    mask.require_type(ScalarType::Bool);
+    mask.require_device_of(q);
+    mask.require_shape({kAnySize}, "[sum of q_len x kv_len]");
+    params.custom_mask = mask.data();
+    params.custom_mask_stride = mask.stride(0);
+    params.batch.mask_entries = mask.size(0);
+  }
+}
+
+// Indices are checked before they are used, so a result must not be able to change them in between.
+void require_apart_from_indices(const Argument& result, const PrefillArguments& arguments) {
+  const std::pair<const char*, OptionalTensor> indices[] = {
+      {"cu_seqlens_q", arguments.cu_seqlens_q}, {"page_table", arguments.page_table},
+      {"seqlens_k", arguments.seqlens_k},       {"kv_indptr", arguments.kv_indptr},
+      {"q_offsets", arguments.q_offsets},       {"kv_last_page_lens", arguments.kv_last_page_lens},
+      {"mask_indptr", arguments.mask_indptr}};
+  for (const auto& [name, tensor] : indices) {
+    FMHA_REQUIRE(!tensor || !result.overlaps({name, *tensor}), result.name(), " must not share memory with ",
+                 name);
+  }
+}
+
+}  // namespace
+
+PrefillParams check_prefill(const PrefillArguments& arguments, DeviceKind device) {
+  const Argument q("q", arguments.q);
+  q.require_shape({kAnySize, kAnySize, kAnySize}, "[T, Hq, D]");
+  const DType type = require_activation_dtype(q, device);
+  require_rows_within_limits(q, q.size(0), q.size(1));
+
+  PrefillParams params{};
+  PagedCache& cache = params.cache;
+  cache = check_cache({"k_cache", arguments.k_cache}, {"v_cache", arguments.v_cache}, q, type, device);
+  FMHA_REQUIRE(q.size(2) == cache.k.channels, "q must have the head size of k_cache, ", cache.k.channels,
+               ", got ", q.size(2));
+  FMHA_REQUIRE(q.size(1) % cache.heads == 0, "the heads of q must be a multiple of the ", cache.heads,
+               " heads of k_cache, got ", q.size(1));
+  params.q = q.as_rows(type);
+  params.out.type = is_fp8(type) ? DType::bf16 : type;
+  params.out.channels = cache.v.channels;
+  params.heads = int32_t(q.size(1));
+  params.group = Divisor(params.heads / cache.heads);
+  params.batch = check_batch(arguments, q, cache);
+
+  const int64_t requests = params.batch.requests;
+  params.q_descale = check_descale("q_descale", arguments.q_descale, q, cache, {requests, false});
+  cache.k_descale = check_descale("k_descale", arguments.k_descale, q, cache, {requests, true});
+  cache.v_descale = check_descale("v_descale", arguments.v_descale, q, cache, {requests, true});
+  check_scalars(arguments, params);
+  check_score_tensors(arguments, q, params);
+  return params;
+}
+
+void check_prefill_results(const PrefillArguments& arguments, const Tensor& out_tensor,
+                           const OptionalTensor& lse_tensor, PrefillParams& params) {
+  const Argument q("q", arguments.q), out("out", out_tensor);
+  const DType type = is_fp8(params.q.type) ? out.require_dtype({DType::bf16, DType::f16})
+                                           : out.require_dtype({params.q.type});
+  out.require_device_of(q);
+  out.require_shape({params.batch.rows, params.heads, params.cache.v.channels}, "[T, Hq, Dv]");
+  out.require_distinct_elements();
+  require_apart_from_indices(out, arguments);
+  params.out = out.as_rows(type);
+  if (lse_tensor) {
+    const Argument lse = float_argument("lse", *lse_tensor, q);
+    lse.require_shape({params.heads, params.batch.rows}, "[Hq, T]");
+    lse.require_distinct_elements();
+    require_apart_from_indices(lse, arguments);
+    params.lse = lse.as_lse();
+  }
+}
+
+}  // namespace fmha

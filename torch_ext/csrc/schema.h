@@ -1,0 +1,23 @@
+// The ops' schemas, and their arguments off the dispatcher's stack.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include "checks.h"
+
+namespace fmha {
+
+using Library = torch::stable::detail::StableLibrary;
+
+void define_ops(Library& library);
+
+// Each takes ownership of the values that it reads. `options` is where the keywords start.
+PrefillArguments take_prefill_arguments(StableIValue* tensors, StableIValue* options);
+AppendArguments take_append_arguments(StableIValue* stack);
+
+template <class T>
+T take(StableIValue value) {
+  return torch::stable::detail::to<T>(value);
+}
+
+}  // namespace fmha

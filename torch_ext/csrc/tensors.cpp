@@ -1,0 +1,40 @@
+#include "tensors.h"
+
+#include "error.h"
+
+namespace fmha {
+namespace {
+
+Tensor empty(const std::vector<int64_t>& sizes, ScalarType type, int32_t device_type, int32_t device_index) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t dim = sizes.size(); dim-- > 1;)
+    strides[dim - 1] = strides[dim] * larger<int64_t>(sizes[dim], 1);
+  const auto dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+  AtenTensorHandle handle = nullptr;
+  const auto error = aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
+                                              device_index, &handle);
+  FMHA_REQUIRE(error == AOTI_TORCH_SUCCESS, "out of memory: torch could not allocate a tensor of ",
+               sizes[0] * strides[0], " elements");
+  return Tensor(handle);
+}
+
+}  // namespace
+
+Tensor empty_on_device_of(const Tensor& other, const std::vector<int64_t>& sizes, ScalarType type) {
+  if (other.is_cpu()) return empty(sizes, type, aoti_torch_device_type_cpu(), 0);
+  return empty(sizes, type, aoti_torch_device_type_cuda(), other.get_device_index());
+}
+
+void copy_into(const Tensor& destination, const Tensor& source) {
+  const auto error = aoti_torch_copy_(destination.get(), source.get(), /*non_blocking=*/0);
+  FMHA_REQUIRE(error == AOTI_TORCH_SUCCESS, "torch could not copy a tensor");
+}
+
+Tensor on_host(const Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  const Tensor copy = empty(sizes_of(tensor), tensor.scalar_type(), aoti_torch_device_type_cpu(), 0);
+  copy_into(copy, tensor);
+  return copy;
+}
+
+}  // namespace fmha

@@ -1,0 +1,12 @@
+// Checks the values inside index tensors, and raises on the first fault. Tensors on a GPU are copied
+// to the host first, which waits for the device.
+#pragma once
+
+#include "checks.h"
+
+namespace fmha {
+
+void validate_on_host(const PrefillArguments& arguments, PrefillParams params);
+void validate_on_host(const AppendArguments& arguments, AppendParams params);
+
+}  // namespace fmha

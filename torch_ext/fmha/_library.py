@@ -1,0 +1,16 @@
+"""Finds and loads the compiled library."""
+
+from pathlib import Path
+
+import torch
+
+PATH = Path(__file__).with_name("_C.abi3.so")
+
+
+def load() -> None:
+    if not PATH.exists():
+        raise ImportError(
+            f"fmha is not built: {PATH} is missing. In a checkout, run `make install` "
+            "or `pip install --no-build-isolation .`"
+        )
+    torch.ops.load_library(str(PATH))

@@ -1,0 +1,175 @@
+"""The ops as typed functions. docs/operator.md is their contract."""
+
+import torch
+from torch import Tensor
+from typing_extensions import TypedDict, Unpack
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `batch_prefill`, for the functions that share them."""
+
+    seqlens_k: Tensor | None
+    kv_indptr: Tensor | None
+    kv_last_page_lens: Tensor | None
+    q_offsets: Tensor | None
+    max_seqlen_q: int
+    max_seqlen_k: int
+    softmax_scale: float | None
+    causal: bool
+    window_left: int
+    window_right: int
+    sink_tokens: int
+    sink_logits: Tensor | None
+    logits_soft_cap: float
+    alibi_slopes: Tensor | None
+    custom_mask: Tensor | None
+    mask_indptr: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    num_splits: int
+
+
+def batch_prefill(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    page_table: Tensor,
+    *,
+    seqlens_k: Tensor | None = None,
+    kv_indptr: Tensor | None = None,
+    kv_last_page_lens: Tensor | None = None,
+    q_offsets: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    sink_tokens: int = 0,
+    sink_logits: Tensor | None = None,
+    logits_soft_cap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    custom_mask: Tensor | None = None,
+    mask_indptr: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Attention for a ragged batch of B requests over a paged KV cache of P pages of S tokens.
+
+    Args:
+        q: `[T, Hq, D]`, the rows of all requests.
+        k_cache: `[P, S, Hk, D]`, `[P, Hk, D]` or `[P, Hk, D/x, S, x]`; read in place.
+        v_cache: `[P, S, Hk, Dv]`, `[P, Hk, Dv]` or `[P, Hk, S/x, Dv, x]`.
+        cu_seqlens_q: `[B + 1]`; request b owns the rows from entry b up to entry b + 1.
+        page_table: `[B, max_pages]` with `seqlens_k`, or `[n]` with `kv_indptr`.
+        seqlens_k: `[B]`, the number of keys of each request.
+        kv_indptr: `[B + 1]`, where each request's entries start in a 1-D table.
+        kv_last_page_lens: `[B]`, the keys in each last page; stands in for `seqlens_k` with a 1-D table.
+        q_offsets: `[B]`, the position of each request's first row; by default its rows are its last keys.
+        max_seqlen_q: A scheduling hint; a wrong one costs only speed.
+        max_seqlen_k: Likewise.
+        softmax_scale: By default `D ** -0.5`.
+        causal: Hides the keys after a row's position.
+        window_left: How many keys before its position a row sees; -1 for all.
+        window_right: How many after it, unless `causal`; -1 for all.
+        sink_tokens: How many leading keys stay visible left of the window.
+        sink_logits: `[Hq]`, one more logit in each softmax, which has no value.
+        logits_soft_cap: If c > 0, a score s becomes `c * tanh(s / c)`.
+        alibi_slopes: `[Hq]` or `[B, Hq]`; slope x distance is subtracted from each score.
+        custom_mask: Flat bool, a `q_len x kv_len` matrix for each request; False hides a key.
+        mask_indptr: `[B + 1]`, where each matrix starts.
+        q_descale: Multiplies q: one value, `[Hk]` or `[B, Hk]`.
+        k_descale: Multiplies K: any of those, `[P, 1, Hk]` or `[P, S, Hk]`.
+        v_descale: Multiplies V, likewise.
+        num_splits: Up to how many parts to cut a key range into; 0 lets the library choose.
+            With 1, a request's bits do not depend on the rest of the batch.
+
+    Returns:
+        `out`, `[T, Hq, Dv]` in q's dtype (bfloat16 for FP8), and `lse`, `[Hq, T]`, the natural
+        logarithm of each softmax denominator.
+    """
+    return torch.ops.fmha.batch_prefill.default(
+        q,
+        k_cache,
+        v_cache,
+        cu_seqlens_q,
+        page_table,
+        seqlens_k=seqlens_k,
+        kv_indptr=kv_indptr,
+        kv_last_page_lens=kv_last_page_lens,
+        q_offsets=q_offsets,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_left=window_left,
+        window_right=window_right,
+        sink_tokens=sink_tokens,
+        sink_logits=sink_logits,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        custom_mask=custom_mask,
+        mask_indptr=mask_indptr,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        num_splits=num_splits,
+    )
+
+
+def batch_prefill_out(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    page_table: Tensor,
+    out: Tensor,
+    lse: Tensor | None = None,
+    **options: Unpack[Options],
+) -> None:
+    """`batch_prefill` into the caller's `out` and, if it is given, `lse`. Every row is written."""
+    torch.ops.fmha.batch_prefill_out.default(
+        q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse, **options
+    )
+
+
+def validate(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    page_table: Tensor,
+    **options: Unpack[Options],
+) -> None:
+    """Raises what `batch_prefill` would on the CPU, for tensors on any device. It waits for a GPU."""
+    torch.ops.fmha.validate.default(q, k_cache, v_cache, cu_seqlens_q, page_table, **options)
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> None:
+    """Writes row t of `k` `[T, Hk, D]` and `v` `[T, Hk, Dv]` into the caches at `slots[t]`.
+
+    A slot is `page * S + token`, and -1 skips its row. Values are divided by the descales (any form
+    but per request), and saturate when they are converted.
+    """
+    torch.ops.fmha.append_kv.default(k, v, k_cache, v_cache, slots, k_descale=k_descale, v_descale=v_descale)
+
+
+def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Joins N results over disjoint keys, `[N, T, Hq, Dv]` and `[N, Hq, T]`, into the result over all.
+
+    A part whose `lse` is -inf is empty, and its `out` is not looked at.
+    """
+    return torch.ops.fmha.merge_states.default(outs, lses)
