@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from fmha import testing
 from fmha.testing import assert_close, make_batch, reference
 from fmha.testing.batch import move
+from tests.helpers import ROOT
 
 FP8 = torch.float8_e4m3fn
 
@@ -235,3 +236,10 @@ def test_benchmark_merges_arguments_and_results():
         return {"us": 2 * rows}
 
     assert case(4) == {"rows": 4, "causal": True, "us": 8}
+
+
+def test_the_manuals_example_runs():
+    example = (ROOT / "docs/testing.md").read_text().split("```python\n")[1].split("```")[0]
+    names = {}
+    exec(example, names)
+    assert names["result"][0].shape == (18, 8, 64)

@@ -1,0 +1,221 @@
+"""A wrong shape, dtype, stride, alignment or option raises before any launch, and names the argument."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import fmha
+from fmha.testing import make_batch
+from tests.backends import GPU_LIKE, on
+from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, FP32, strided
+
+
+def zeros(*shape, dtype=FP16):
+    return torch.zeros(shape).to(dtype)
+
+
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def caches(*shape, dtype=FP16):
+    return dict(k_cache=zeros(*shape, dtype=dtype), v_cache=zeros(*shape, dtype=dtype))
+
+
+def raises_naming(*words):
+    """Each word is a regular expression that the message must hold, in any order."""
+    return pytest.raises(RuntimeError, match=re.compile("".join(rf"(?=.*\b(?:{w}))" for w in words), re.S))
+
+
+def good_batch(**options):
+    """B = 2, T = 5, Hq = 4, Hk = 2, D = 64, P = 3, S = 16."""
+    return make_batch([2, 3], [20, 7], heads=4, kv_heads=2, **options)
+
+
+CSR = dict(page_table=ints(3), kv_indptr=torch.tensor([0, 2, 3]))
+MASK = dict(custom_mask=torch.ones(61).bool(), mask_indptr=torch.tensor([0, 40, 61]))
+
+# What is changed in a good call, and the words that the message must hold.
+WRONG_PREFILL = {
+    "q rank": (dict(q=zeros(5, 256)), r"q\b"),
+    "q dtype": (dict(q=zeros(5, 4, 64, dtype=torch.float64)), r"q\b"),
+    "q last stride": (dict(q=strided(zeros(5, 4, 64))), r"q\b", "stride"),
+    "heads 3/2": (dict(q=zeros(5, 3, 64)), r"q\b", "3", "2"),
+    "no kv heads": (caches(3, 16, 0, 64), "k_cache"),
+    "head size not a multiple of 8": (dict(q=zeros(5, 4, 60), **caches(3, 16, 2, 60)), "60", "8"),
+    "head size 0": (dict(q=zeros(5, 4, 0), **caches(3, 16, 2, 0)), "0"),
+    "head size above 256": (dict(q=zeros(5, 4, 264), **caches(3, 16, 2, 264)), "264", "256"),
+    "value size above 256": (dict(v_cache=zeros(3, 16, 2, 512)), "v_cache", "512", "256"),
+    "fp8 head size": (dict(q=zeros(5, 4, 72), **caches(3, 16, 2, 72, dtype=E4M3)), "72", "16"),
+    "head sizes differ": (dict(k_cache=zeros(3, 16, 2, 32)), "k_cache", "32", "64"),
+    "cache rank": (caches(3, 64), "k_cache"),
+    "cache ranks differ": (dict(k_cache=zeros(3, 1, 2, 64), v_cache=zeros(3, 2, 64)), "v_cache"),
+    "page size 0": (caches(3, 0, 2, 64), "k_cache"),
+    "pool sizes differ": (dict(v_cache=zeros(2, 16, 2, 64)), "v_cache"),
+    "page sizes differ": (dict(v_cache=zeros(3, 8, 2, 64)), "v_cache"),
+    "kv heads differ": (dict(v_cache=zeros(3, 16, 1, 64)), "v_cache"),
+    "uint8 cache": (caches(3, 16, 2, 64, dtype=torch.uint8), "k_cache", "uint8"),
+    "e5m2 cache": (caches(3, 16, 2, 64, dtype=torch.float8_e5m2), "k_cache"),
+    "cache dtype not q's": (caches(3, 16, 2, 64, dtype=BF16), "k_cache", "bfloat16"),
+    "fp8 q over a 16-bit cache": (dict(q=zeros(5, 4, 64, dtype=E4M3)), "k_cache"),
+    "cache flavours differ": (
+        dict(k_cache=zeros(3, 16, 2, 64, dtype=E4M3), v_cache=zeros(3, 16, 2, 64, dtype=E4M3_FNUZ)),
+        "v_cache",
+    ),
+    "k last stride": (dict(k_cache=strided(zeros(3, 16, 2, 64))), "k_cache", "stride"),
+    "v last stride": (dict(v_cache=strided(zeros(3, 16, 2, 64))), "v_cache", "stride"),
+    "wrong vector width": (dict(k_cache=zeros(3, 2, 16, 16, 4), v_cache=zeros(3, 2, 4, 64, 4)), "k_cache"),
+    "vector does not divide page": (
+        dict(k_cache=zeros(3, 2, 8, 12, 8), v_cache=zeros(3, 2, 1, 64, 8)),
+        "[kv]_cache",
+    ),
+    "vectorized v laid out as k": (caches(3, 2, 8, 16, 8), "v_cache"),
+    "cu_seqlens_q empty": (dict(cu_seqlens_q=ints(0)), "cu_seqlens_q"),
+    "cu_seqlens_q rank": (dict(cu_seqlens_q=ints(3, 1)), "cu_seqlens_q"),
+    "cu_seqlens_q dtype": (dict(cu_seqlens_q=zeros(3, dtype=FP32)), "cu_seqlens_q", "int32"),
+    "page_table rank": (dict(page_table=ints(2, 2, 1)), "page_table"),
+    "page_table rows": (dict(page_table=ints(1, 2)), "page_table"),
+    "page_table dtype": (dict(page_table=ints(2, 2).short()), "page_table", "int16"),
+    "2-D table without lengths": (dict(seqlens_k=None), "seqlens_k"),
+    "2-D table with kv_indptr": (dict(kv_indptr=CSR["kv_indptr"]), "kv_indptr"),
+    "2-D table with last-page lengths": (dict(kv_last_page_lens=ints(2) + 1), "kv_last_page_lens"),
+    "1-D table without kv_indptr": (dict(page_table=ints(3)), "kv_indptr"),
+    "1-D table without lengths": (CSR | dict(seqlens_k=None), "seqlens_k", "kv_last_page_lens"),
+    "1-D table with both lengths": (
+        CSR | dict(kv_last_page_lens=ints(2) + 4),
+        "seqlens_k",
+        "kv_last_page_lens",
+    ),
+    "kv_indptr size": (CSR | dict(kv_indptr=ints(2)), "kv_indptr"),
+    "kv_last_page_lens size": (CSR | dict(seqlens_k=None, kv_last_page_lens=ints(1)), "kv_last_page_lens"),
+    "seqlens_k size": (dict(seqlens_k=ints(3)), "seqlens_k", "3", "2"),
+    "q_offsets size": (dict(q_offsets=ints(1)), "q_offsets"),
+    "q_offsets dtype": (dict(q_offsets=zeros(2, dtype=FP32)), "q_offsets"),
+    "window_left": (dict(window_left=-2), "window_left", "2"),
+    "window_right": (dict(window_right=-2), "window_right", "2"),
+    "window_right under causal": (dict(window_right=-2, causal=True), "window_right"),
+    "sink_tokens": (dict(sink_tokens=-1), "sink_tokens"),
+    "negative cap": (dict(logits_soft_cap=-1.0), "logits_soft_cap"),
+    "NaN cap": (dict(logits_soft_cap=math.nan), "logits_soft_cap"),
+    "infinite scale": (dict(softmax_scale=math.inf), "softmax_scale"),
+    "num_splits": (dict(num_splits=-1), "num_splits"),
+    "sink_logits size": (dict(sink_logits=torch.zeros(2)), "sink_logits"),
+    "sink_logits dtype": (dict(sink_logits=zeros(4)), "sink_logits", "float32"),
+    "alibi_slopes size": (dict(alibi_slopes=torch.zeros(2)), "alibi_slopes"),
+    "alibi_slopes rows": (dict(alibi_slopes=torch.zeros(3, 4)), "alibi_slopes"),
+    "alibi_slopes dtype": (dict(alibi_slopes=zeros(4)), "alibi_slopes"),
+    "mask alone": (MASK | dict(mask_indptr=None), "mask_indptr"),
+    "mask_indptr alone": (MASK | dict(custom_mask=None), "custom_mask"),
+    "mask dtype": (MASK | dict(custom_mask=torch.ones(61)), "custom_mask", "bool"),
+    "mask rank": (MASK | dict(custom_mask=torch.ones(61, 1).bool()), "custom_mask"),
+    "mask_indptr size": (MASK | dict(mask_indptr=ints(2)), "mask_indptr"),
+    "q_descale per query head": (dict(q_descale=torch.ones(4)), "q_descale"),
+    "q_descale per page": (dict(q_descale=torch.ones(3, 1, 2)), "q_descale"),
+    "descale dtype": (dict(k_descale=zeros(1)), "k_descale", "float32"),
+    "descale empty": (dict(k_descale=torch.ones(0)), "k_descale"),
+    "descale requests": (dict(k_descale=torch.ones(3, 2)), "k_descale"),
+    "descale pages": (dict(v_descale=torch.ones(2, 1, 2)), "v_descale"),
+    "descale tokens": (dict(v_descale=torch.ones(3, 8, 2)), "v_descale"),
+    "descale rank": (dict(v_descale=torch.ones(3, 16, 2, 1)), "v_descale"),
+}
+
+WRONG_ON_A_GPU = {
+    "fp32": (dict(q=zeros(5, 4, 64, dtype=FP32), **caches(3, 16, 2, 64, dtype=FP32)), r"q\b", "float32"),
+    "cache base": (dict(k_cache=zeros(3, 16, 2, 72)[..., 4:68]), "k_cache", "16"),
+    "cache stride": (dict(v_cache=zeros(3, 16, 2, 68)[..., :64]), "v_cache", "16"),
+}
+
+WRONG_OUT = {
+    "out rows": (dict(out=zeros(4, 4, 64)), "out"),
+    "out size": (dict(out=zeros(5, 4, 32)), "out"),
+    "out dtype": (dict(out=zeros(5, 4, 64, dtype=BF16)), "out"),
+    "out last stride": (dict(out=strided(zeros(5, 4, 64))), "out", "stride"),
+    "out rows share memory": (dict(out=zeros(1, 4, 64).expand(5, 4, 64)), "out", "share"),
+    "lse transposed": (dict(lse=torch.zeros(5, 4)), "lse"),
+    "lse dtype": (dict(lse=zeros(4, 5)), "lse", "float32"),
+}
+
+WRONG_APPEND = {
+    "k heads": (dict(k=zeros(2, 4, 64)), r"k\b"),
+    "k size": (dict(k=zeros(2, 2, 32)), r"k\b"),
+    "v rows": (dict(v=zeros(3, 2, 64)), r"v\b"),
+    "v size": (dict(v=zeros(2, 2, 32)), r"v\b"),
+    "k dtype": (dict(k=zeros(2, 2, 64, dtype=torch.int16)), r"k\b"),
+    "v dtype": (dict(v=zeros(2, 2, 64, dtype=FP32)), r"v\b"),
+    "pool sizes differ": (dict(v_cache=zeros(2, 16, 2, 64)), "v_cache"),
+    "slots size": (dict(slots=ints(3)), "slots"),
+    "slots dtype": (dict(slots=torch.zeros(2)), "slots"),
+    "descale per request": (dict(k_descale=torch.ones(2, 2)), "k_descale"),
+    "descale pages": (dict(v_descale=torch.ones(2, 1, 2)), "v_descale"),
+}
+
+WRONG_MERGE = {
+    "outs rank": (dict(outs=zeros(5, 4, 64)), "outs"),
+    "outs dtype": (dict(outs=ints(2, 5, 4, 64)), "outs"),
+    "lses transposed": (dict(lses=torch.zeros(2, 5, 4)), "lses"),
+    "lses parts": (dict(lses=torch.zeros(3, 4, 5)), "lses"),
+    "lses dtype": (dict(lses=zeros(2, 4, 5)), "lses", "float32"),
+}
+
+
+def each(table):
+    cases = [pytest.param(changes, words, id=name) for name, (changes, *words) in table.items()]
+    return pytest.mark.parametrize(("changes", "words"), cases)
+
+
+@each(WRONG_PREFILL)
+def test_batch_prefill(backend, changes, words):
+    with raises_naming(*words):
+        backend.run(good_batch(), **changes)
+
+
+@each(WRONG_PREFILL)
+def test_validate(changes, words):
+    batch = good_batch().replace(**changes)
+    with raises_naming(*words):
+        fmha.validate(*batch.args, **batch.options)
+
+
+@on(*GPU_LIKE)
+@each(WRONG_ON_A_GPU)
+def test_what_only_a_gpu_refuses(backend, changes, words):
+    with raises_naming(*words):
+        backend.run(good_batch(), **changes)
+
+
+@on("cpu")
+@each(WRONG_ON_A_GPU)
+def test_the_cpu_takes_what_only_a_gpu_refuses(backend, changes, words):
+    backend.check(good_batch(), **changes)
+
+
+@each(WRONG_OUT)
+def test_batch_prefill_out(backend, changes, words):
+    batch, outputs = good_batch(), dict(out=zeros(5, 4, 64), lse=torch.zeros(4, 5)) | changes
+    with raises_naming(*words):
+        backend.batch_prefill_out(*batch.args, *outputs.values(), **batch.options)
+
+
+def test_a_result_may_not_overwrite_the_indices(backend):
+    batch, lse = good_batch(), torch.zeros(4, 5)
+    seqlens_k = lse.view(torch.int32)[0, :2].copy_(batch.options["seqlens_k"])
+    with raises_naming("lse", "seqlens_k"):
+        backend.batch_prefill_out(*batch.args, zeros(5, 4, 64), lse, seqlens_k=seqlens_k)
+
+
+@each(WRONG_APPEND)
+def test_append_kv(backend, changes, words):
+    good = dict(k=zeros(2, 2, 64), v=zeros(2, 2, 64), **caches(3, 16, 2, 64), slots=torch.arange(2))
+    options = good | changes
+    args = [options.pop(name) for name in good]
+    with raises_naming(*words):
+        backend.append_kv(*args, **options)
+
+
+@each(WRONG_MERGE)
+def test_merge_states(backend, changes, words):
+    args = dict(outs=zeros(2, 5, 4, 64), lses=torch.zeros(2, 4, 5)) | changes
+    with raises_naming(*words):
+        backend.merge_states(*args.values())

@@ -1,0 +1,142 @@
+"""Extreme values, FP8, descales and sinks. Docstrings name the report of a like fault."""
+
+import math
+
+import pytest
+import torch
+
+from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, assert_lse, assert_rows, by_token, ramp, simple
+
+both_tiles = pytest.mark.parametrize("q_len", [1, 129], ids=["small tile", "large tile"])
+
+
+@both_tiles
+def test_very_negative_scores_are_not_masked(backend, q_len):
+    """flashinfer 4267"""
+    out, lse = backend.run(simple([q_len], [2], head_dim=128, q=1, k=-1024, v=by_token([1, 3]), causal=False))
+    assert_rows(out, 2)
+    assert_lse(lse, -1024 * math.sqrt(128) + math.log(2))
+
+
+@both_tiles
+@pytest.mark.parametrize(("kv_len", "num_splits"), [(1, 0), (200, 1), (200, 3)])
+def test_huge_scores(backend, q_len, kv_len, num_splits):
+    """pytorch 121558"""
+    huge = 133120
+    batch = simple([q_len], [kv_len], dtype=BF16, q=huge, k=huge, v=huge, causal=False, num_splits=num_splits)
+    out, lse = backend.run(batch)
+    assert_rows(out, huge)
+    assert_lse(lse, 8.0 * huge * huge)
+
+
+@pytest.mark.parametrize("num_splits", [0, 1, 4])
+@pytest.mark.parametrize("value", [1024, 65504])
+def test_sum_of_values_passes_the_range_of_fp16(backend, value, num_splits):
+    """llama.cpp 17746"""
+    assert_rows(backend.run(simple([1], [1024], q=0, v=value, num_splits=num_splits))[0], value)
+
+
+@pytest.mark.parametrize(("k", "expected"), [(25, 50), (-25, -50), (60000, 50), (0, 0)])
+def test_soft_cap_saturates(backend, k, expected):
+    """vllm 56578"""
+    out, lse = backend.run(simple([1], [1], q=25, k=k, v=1, logits_soft_cap=50.0))
+    assert_rows(out, 1)
+    assert_lse(lse, expected)
+
+
+def test_soft_cap_far_above_the_scores_changes_nothing(backend):
+    """A tanh made from exp loses its digits near zero, and the cap multiplies that error."""
+    backend.check(simple([4], [50], logits_soft_cap=1e6))
+
+
+@pytest.mark.parametrize("cap", [0.0, 1.0])
+@pytest.mark.parametrize("num_splits", [0, 1, 2, 7])
+def test_sink_counts_once(backend, num_splits, cap):
+    """ROCm/rocm-libraries 12227"""
+    options = dict(q=0, v=1, num_splits=num_splits, logits_soft_cap=cap)
+    for window_left, keys in ((0, 1), (-1, 4096)):
+        sink = torch.tensor([math.log(3 * keys)])
+        out, lse = backend.run(simple([1], [4096], window_left=window_left, sink_logits=sink, **options))
+        assert_rows(out, 0.25)
+        assert_lse(lse, math.log(4 * keys))
+
+
+@pytest.mark.parametrize("num_splits", [1, 2])
+@pytest.mark.parametrize(("sink", "out", "lse"), [(1e4, 0, 1e4), (-1e4, 1, 0), (-math.inf, 1, 0)])
+def test_extreme_sinks_and_rows_without_keys(backend, sink, out, lse, num_splits):
+    batch = simple(
+        [2], [1], q=0, v=1, sink_logits=torch.tensor([sink]), padding_rows=1, num_splits=num_splits
+    )
+    result = backend.run(batch)
+    assert_rows(result[0], [0, out, 0])
+    assert_lse(result[1], [sink, lse, -math.inf])
+
+
+def test_lse_is_a_natural_log_that_merges(backend):
+    """sglang 40903"""
+    assert_lse(backend.run(ramp([1], [8]))[1], 2.0794415)
+    parts = [backend.run(simple([1], [len(v)], q=0, v=by_token(v))) for v in (range(6), range(6, 8))]
+    out, lse = backend.merge_states(*map(torch.stack, zip(*parts, strict=True)))
+    assert_rows(out, 3.5)
+    assert_lse(lse, 2.0794415)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_ties_round_to_even(backend, dtype):
+    ulp = torch.finfo(dtype).eps
+    v = by_token([1, 1 + ulp, 1 + ulp, 1 + 2 * ulp])
+    assert_rows(backend.run(simple([1, 1], [2, 2], dtype=dtype, q=0, v=v))[0], [1, 1 + 2 * ulp])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "byte", "expected"),
+    [
+        (E4M3, 0x40, 2),
+        (E4M3, 0x7F, math.nan),
+        (E4M3, 0x80, 0),
+        (E4M3_FNUZ, 0x40, 1),
+        (E4M3_FNUZ, 0x7F, 240),
+        (E4M3_FNUZ, 0x80, math.nan),
+    ],
+    ids=str,
+)
+def test_dtype_decides_the_fp8_flavour(backend, dtype, byte, expected):
+    """vllm 45720"""
+    batch = simple([1], [1], cache_dtype=dtype, k=0)
+    batch.v_cache.view(torch.uint8)[0, 0] = byte
+    assert_rows(backend.run(batch)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("fp8", [E4M3, E4M3_FNUZ], ids=str)
+def test_every_fp8_value_is_read_exactly(backend, fp8, dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(fp8).float().nan_to_num()
+    shape = dict(head_dim=256, cache_dtype=fp8, softmax_scale=1.0, causal=False)
+    # With one key, lse is the score: row i picks out channel i of K, and then of q.
+    out, lse = backend.run(
+        simple([256], [1], **shape, dtype=dtype, q=torch.eye(256)[:, None], k=values, v=values)
+    )
+    assert_rows(out.permute(2, 0, 1), values)
+    assert_lse(lse, values)
+    assert_lse(backend.run(simple([256], [1], **shape, dtype=fp8, q=values.diag()[:, None], k=1))[1], values)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1), (1, 16, 1)], ids=str)
+def test_descales_reach_every_entry_point(backend, shape):
+    """flashinfer 1023"""
+    descales = dict(k_descale=torch.full(shape, 0.25), v_descale=torch.full(shape, 0.5))
+    batch = simple([1], [1], cache_dtype=E4M3, q=1, k=1, v=2, **descales)
+    given = torch.empty(1, 1, 64, dtype=FP16), torch.empty(1, 1)
+    backend.batch_prefill_out(*batch.args, *given, **batch.options)
+    for out, lse in (backend.run(batch), given):
+        assert_rows(out, 1)
+        assert_lse(lse, 2)
+
+
+@pytest.mark.parametrize("form", [(1,), (3, 1, 1), (3, 16, 1)], ids=["tensor", "page", "token"])
+@pytest.mark.parametrize(
+    ("k_descale", "v_descale"), [(-1.0, -2.0), (0.0, 1.0), (2.0**-10, 2.0**-10), (1.0, 0.0)]
+)
+def test_descales_of_any_sign_and_size(backend, form, k_descale, v_descale):
+    descales = dict(k_descale=torch.full(form, k_descale), v_descale=torch.full(form, v_descale))
+    backend.check(simple([5], [40], cache_dtype=E4M3, **descales))

@@ -1,0 +1,188 @@
+"""The ops as PyTorch sees them: schemas, fake tensors, torch.compile, torch.export and autograd."""
+
+import inspect
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import fmha
+from fmha.testing import make_batch, reference
+from tests.backends import REAL_GPU, on
+from tests.helpers import E4M3, assert_same_bits, run_python
+
+real_devices = on("cpu", REAL_GPU)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def transposed_batch(device, **options):
+    """pytorch 171568: a fake that copies q's strides differs from the real op."""
+    batch = make_batch([2, 5], [9, 21], heads=3, poison=0, causal=True, **options)
+    return batch.replace(q=batch.q.transpose(0, 1).contiguous().transpose(0, 1)).to(device)
+
+
+def keyword_defaults(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(p.name, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY]
+
+
+@pytest.mark.parametrize("name", ["batch_prefill", "append_kv", "merge_states"])
+def test_python_function_mirrors_the_schema(name):
+    function, arguments = getattr(fmha, name), getattr(torch.ops.fmha, name).default._schema.arguments
+    assert list(inspect.signature(function).parameters) == [a.name for a in arguments]
+    assert keyword_defaults(function) == [(a.name, a.default_value) for a in arguments if a.kwarg_only]
+    assert function.__doc__
+
+
+def test_the_out_variant_takes_the_same_options():
+    arguments = torch.ops.fmha.batch_prefill_out.default._schema.arguments
+    options = [(a.name, a.default_value) for a in arguments if a.kwarg_only]
+    assert options == keyword_defaults(fmha.batch_prefill)
+    assert list(fmha.ops.Options.__annotations__) == [name for name, _ in options]
+
+
+def test_reference_has_the_signature_of_the_op():
+    assert list(inspect.signature(reference).parameters) == list(
+        inspect.signature(fmha.batch_prefill).parameters
+    )
+    assert keyword_defaults(reference) == keyword_defaults(fmha.batch_prefill)
+
+
+def assert_opcheck_passes(name, args, options, **choices):
+    report = torch.library.opcheck(getattr(torch.ops.fmha, name).default, args, options, **choices)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@real_devices
+class TestOpcheck:
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {},
+            dict(layout="vectorized", v_head_dim=32, table="csr"),
+            dict(layout="flat", page_size=1, max_seqlen_q=5),
+        ],
+        ids=["paged", "vectorized", "flat"],
+    )
+    def test_batch_prefill(self, backend, options):
+        batch = transposed_batch(backend.device, **options)
+        assert_opcheck_passes("batch_prefill", batch.args, batch.options)
+
+    def test_batch_prefill_in_fp8(self, backend):
+        # The schema test compares inputs with allclose, which PyTorch lacks for FP8.
+        batch = transposed_batch(backend.device, dtype=E4M3)
+        assert_opcheck_passes("batch_prefill", batch.args, batch.options, test_utils="test_faketensor")
+
+    @pytest.mark.parametrize("with_lse", [True, False])
+    def test_batch_prefill_out(self, backend, with_lse):
+        batch = transposed_batch(backend.device)
+        lse = torch.zeros(3, 7, device=backend.device) if with_lse else None
+        assert_opcheck_passes(
+            "batch_prefill_out", (*batch.args, torch.zeros_like(batch.q), lse), batch.options
+        )
+
+    def test_append_kv(self, backend):
+        batch = transposed_batch(backend.device)
+        slots = torch.arange(7, device=backend.device)
+        assert_opcheck_passes("append_kv", (batch.q, batch.q + 1, batch.k_cache, batch.v_cache, slots), {})
+
+    def test_merge_states(self, backend):
+        outs = torch.randn(2, 3, 7, 64, device=backend.device).half().transpose(1, 2)
+        assert_opcheck_passes("merge_states", (outs, torch.randn(2, 3, 7, device=backend.device)), {})
+
+
+def test_meta_tensors_give_shapes():
+    batch = make_batch([2, 5], [9, 21], heads=3, v_head_dim=32, dtype=E4M3, layout="vectorized").to("meta")
+    out, lse = fmha.batch_prefill(*batch.args, **batch.options)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((7, 3, 32), torch.bfloat16, (3, 7), torch.float32)
+
+
+def layer(q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k, slots, max_seqlen_q):
+    """All four ops, where the order of the write and the reads matters."""
+    fmha.append_kv(q, -q, k_cache, v_cache, slots)
+    args = q, k_cache, v_cache, cu_seqlens_q, page_table
+    out, lse = fmha.batch_prefill(*args, seqlens_k=seqlens_k, causal=True, max_seqlen_q=max_seqlen_q)
+    other_out, other_lse = torch.empty_like(out), torch.empty_like(lse)
+    fmha.batch_prefill_out(*args, other_out, other_lse, seqlens_k=seqlens_k, window_left=3)
+    return fmha.merge_states(torch.stack([out, other_out]), torch.stack([lse, other_lse]))
+
+
+@real_devices
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiles_once_for_all_lengths(backend, compiler):
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    # The first call's sizes all differ, as the compiler would take equal ones to be one variable.
+    for q_lens, kv_lens in (([2, 5, 4, 8], [9, 21, 100, 8]), ([2, 5], [9, 21]), ([40, 1, 1], [70, 300, 1])):
+
+        def call(function, q_lens=q_lens, kv_lens=kv_lens):
+            batch = make_batch(q_lens, kv_lens, heads=3, poison=0).to(backend.device)
+            q = batch.q.transpose(0, 1).contiguous().transpose(0, 1)
+            slots = torch.arange(len(q), device=backend.device)
+            result = function(q, *batch.args[1:], batch.options["seqlens_k"], slots, max(q_lens))
+            return [*result, batch.k_cache, batch.v_cache]
+
+        actual, expected = call(compiled), call(layer)
+        assert_same_bits(actual, expected)
+        assert [x.stride() for x in actual] == [x.stride() for x in expected]
+    assert counter.frame_count == 1
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k):
+        return fmha.batch_prefill(
+            q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k=seqlens_k, causal=True
+        )
+
+
+@real_devices
+def test_exported_program_runs_other_lengths_in_a_fresh_process(backend, tmp_path):
+    def inputs(q_lens, kv_lens):
+        batch = make_batch(q_lens, kv_lens, heads=3).to(backend.device)
+        return *batch.args, batch.options["seqlens_k"]
+
+    free = torch.export.Dim.DYNAMIC
+    shapes = [{0: free}, {0: free}, {0: free}, {0: free}, {0: free, 1: free}, {0: free}]
+    program = torch.export.export(Attention(), inputs([2, 5], [9, 70]), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "program.pt2")
+    others = inputs([1, 30, 4], [100, 30, 17])
+    torch.save(others, tmp_path / "inputs.pt")
+
+    child = run_python(
+        "-c",
+        "import os, sys, torch, fmha; os.chdir(sys.argv[1])\n"
+        "torch.set_num_threads(int(sys.argv[2]))\n"
+        "module = torch.export.load('program.pt2').module()\n"
+        "torch.save(module(*torch.load('inputs.pt')), 'result.pt')",
+        tmp_path,
+        torch.get_num_threads(),
+    )
+    assert child.returncode == 0, child.stderr
+    assert_same_bits(torch.load(tmp_path / "result.pt"), Attention()(*others))
+
+
+@real_devices
+class TestAutograd:
+    @pytest.mark.parametrize("name", ["q", "k_cache", "v_cache"])
+    def test_backward_through_attention_raises(self, backend, name):
+        batch = transposed_batch(backend.device)
+        getattr(batch, name).requires_grad_()
+        out, _ = fmha.batch_prefill(*batch.args, **batch.options)
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()
+
+    def test_backward_through_a_merge_raises(self, backend):
+        outs = torch.ones(2, 1, 1, 8, device=backend.device).half().requires_grad_()
+        out, _ = fmha.merge_states(outs, torch.zeros(2, 1, 1, device=backend.device))
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()
+
+    def test_inference_mode(self, backend):
+        batch = transposed_batch(backend.device)
+        expected = backend.run(batch)
+        with torch.inference_mode():
+            assert_same_bits(backend.run(transposed_batch(backend.device)), expected)

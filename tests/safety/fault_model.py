@@ -1,0 +1,64 @@
+"""Which requests of a call are faulty, worked out in Python's unbounded integers, apart from the kernels."""
+
+from enum import Enum, auto
+from itertools import pairwise
+
+from fmha.testing.paging import Window, page_size_of
+from tests.helpers import INT32_MAX
+
+
+class Verdict(Enum):
+    GOOD = auto()
+    BAD_LENGTH = auto()  # every row is NaN
+    BAD_PAGE = auto()  # the rows that see the page are NaN; the others are right or NaN
+    SUSPECT = auto()  # it shares a kv_indptr entry with a request whose entries are out of order
+
+
+def rows_are_valid(batch):
+    return all(a <= b for a, b in pairwise([0, *batch.cu_seqlens_q.tolist(), len(batch.q)]))
+
+
+def verdicts(batch):
+    """One verdict per request. `cu_seqlens_q` must be valid."""
+    lists = {
+        name: x.tolist()
+        for name, x in batch.options.items()
+        if name.endswith(("lens", "lens_k", "indptr", "offsets"))
+    }
+    q_lens = batch.cu_seqlens_q.diff().tolist()
+    return [_verdict(batch, lists, b, q_len) for b, q_len in enumerate(q_lens)]
+
+
+def _verdict(batch, lists, b, q_len):
+    page_size, table = page_size_of(batch.k_cache), batch.page_table.tolist()
+    suspect = False
+    if "kv_indptr" in lists:
+        begin, end = lists["kv_indptr"][b : b + 2]
+        if not 0 <= begin <= end <= len(table):
+            return Verdict.BAD_LENGTH
+        entries = table[begin:end]
+        nearby = lists["kv_indptr"][max(0, b - 1) : b + 3]
+        suspect = any(0 <= second < first <= len(table) for first, second in pairwise(nearby))
+    else:
+        entries = table[b]
+
+    if "seqlens_k" in lists:
+        kv_len = lists["seqlens_k"][b]
+    elif "kv_last_page_lens" in lists and entries:
+        if not 1 <= lists["kv_last_page_lens"][b] <= page_size:
+            return Verdict.BAD_LENGTH
+        kv_len = (len(entries) - 1) * page_size + lists["kv_last_page_lens"][b]
+    else:
+        kv_len = len(entries)
+    offset = lists["q_offsets"][b] if "q_offsets" in lists else kv_len - q_len
+    if not (0 <= kv_len <= len(entries) * page_size and -INT32_MAX - 1 <= offset <= INT32_MAX):
+        return Verdict.BAD_LENGTH
+    if "mask_indptr" in lists and q_len * kv_len:
+        begin, end = lists["mask_indptr"][b : b + 2]
+        if not 0 <= begin <= min(end, len(batch.options["custom_mask"])) - q_len * kv_len:
+            return Verdict.BAD_LENGTH
+
+    live_keys = Window.from_options(batch.options).live_keys(offset, q_len, kv_len).tolist()
+    if not all(0 <= entries[key // page_size] < len(batch.k_cache) for key in live_keys):
+        return Verdict.BAD_PAGE
+    return Verdict.SUSPECT if suspect else Verdict.GOOD
