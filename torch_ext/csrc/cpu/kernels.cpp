@@ -1,12 +1,66 @@
 #include "cpu/kernels.h"
 
-#include "error.h"
+#include <cstring>
+
+#include "core/append_kv.h"
+#include "core/merge_states.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/plan.h"
+#include "cpu/threads.h"
 
 namespace fmha::cpu {
+namespace {
 
-void prefill(const PrefillParams&) { fail("the CPU kernel is not built"); }
-void append(const AppendParams&) { fail("the CPU kernel is not built"); }
-void merge(const MergeParams&) { fail("the CPU kernel is not built"); }
-std::string describe() { return "none"; }
+void write_padding(const PrefillParams& params, Range rows) {
+  const size_t row_bytes = params.out.channels * element_size(params.out.type);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int head = 0; head < params.heads; ++head) {
+      std::memset(const_cast<char*>(params.out.at<HostAddress>(row, head).pointer), 0, row_bytes);
+      if (params.lse.data) store(params.lse.at<HostAddress>(row, head), -kInfinity);
+    }
+  }
+}
+
+}  // namespace
+
+void prefill(const PrefillParams& params) {
+  const Kernel& kernel = *instruction_set().kernel;
+  const Plan plan = make_plan(params, kernel.panel_rows, thread_count());
+  for_each_in_parallel(plan.tasks.size(), [&](int64_t index) {
+    const Task& task = plan.tasks[index];
+    kernel.run(params, task, MaxPageTableIdx::of(task.request.kv_len, params.cache.page_size));
+  });
+
+  const BatchLayout& batch = params.batch;
+  write_padding(params, {0, int(batch.cu_seqlens_q.at<HostAddress>(0))});
+  write_padding(params, {int(batch.cu_seqlens_q.at<HostAddress>(batch.requests)), batch.rows});
+}
+
+// Threads take whole heads, so that of two rows with one slot the later always wins.
+void append(const AppendParams& params) {
+  constexpr int kMinRowsForThreads = 16;
+  const int heads = params.cache.heads,
+            heads_per_task = params.rows < kMinRowsForThreads ? larger(heads, 1) : 1;
+  for_each_in_parallel(heads / heads_per_task, [&](int64_t task) {
+    for (int row = 0; row < params.rows; ++row) {
+      for (int head = task * heads_per_task; head < (task + 1) * heads_per_task; ++head) {
+        append_kv_channels<HostAddress>(params, row, head, 0, kMaxHeadSize);
+      }
+    }
+  });
+}
+
+void merge(const MergeParams& params) {
+  constexpr int kChannels = 64;
+  for_each_in_parallel(params.rows, [&](int64_t row) {
+    for (int head = 0; head < params.heads; ++head) {
+      for (int begin = 0; begin < params.out.channels; begin += kChannels) {
+        merge_state_channels<HostAddress, kChannels>(params, int(row), head, begin);
+      }
+    }
+  });
+}
+
+std::string describe() { return instruction_set().name; }
 
 }  // namespace fmha::cpu

@@ -1,0 +1,124 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fmha::cpu {
+namespace {
+
+constexpr int kTasksPerThread = 4;
+constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split keys
+constexpr int kMinKeysPerAutomaticPart = 256;
+
+// Costs count pairs of a row and a key. Reading a key, or a row, costs as much as some pairs do.
+constexpr double kCostOfKey = 12, kCostOfRow = 16;
+constexpr double kMinCostOfTask = 4096;  // less is not worth waking a thread
+
+double cost(const Task& task) {
+  const double keys = double(task.tiles.size()) * task.tile_keys, rows = task.packed_rows.size();
+  return task.kv_heads.size() * (rows * keys + kCostOfKey * keys + kCostOfRow * rows);
+}
+
+Range nth_part(Range range, int64_t part, int parts) {
+  return {int(range.begin + range.size() * part / parts),
+          int(range.begin + range.size() * (part + 1) / parts)};
+}
+
+class Planner {
+ public:
+  Planner(const PrefillParams& params, int panel_rows, int threads)
+      : params_(params), panel_rows_(panel_rows), spare_parts_(kSplitPartsPerThread * threads) {
+    std::vector<Task> requests;
+    double total = 0;
+    for (int index = 0; index < params.batch.requests; ++index) {
+      const Request request = read_request<HostAddress>(params, index);
+      if (request.q_len > 0) total += cost(requests.emplace_back(whole(request)));
+    }
+    fair_cost_ = threads == 1 ? total : std::max(total / (threads * kTasksPerThread), kMinCostOfTask);
+    for (const Task& request : requests) cut_rows(request);
+  }
+
+  Plan finish() && {
+    std::stable_sort(plan_.tasks.begin(), plan_.tasks.end(),
+                     [](const Task& a, const Task& b) { return cost(a) > cost(b); });
+    return std::move(plan_);
+  }
+
+ private:
+  Task whole(const Request& request) const {
+    const int rows = request.q_len * int(params_.group.value());
+    const int tile_keys = rows <= panel_rows_ ? kSmallTileKeys : kLargeTileKeys;
+    return with_rows({request, {0, params_.cache.heads}, {}, tile_keys, {}, nullptr, 0}, {0, rows});
+  }
+
+  Task with_rows(Task task, Range packed_rows) const {
+    task.packed_rows = packed_rows;
+    task.tiles = {0, int(key_tiles(params_, task).count())};
+    return task;
+  }
+
+  int panels_in(const Task& task) const { return (task.packed_rows.size() - 1) / panel_rows_ + 1; }
+  int fair_parts(double cost) const { return int(std::ceil(cost / fair_cost_)); }
+
+  // A task widens each key once for all its panels, so it takes as many as fairness allows.
+  void cut_rows(const Task& task) {
+    const int panels = panels_in(task);
+    const int parts =
+        clamped(fair_parts(cost(task) / task.kv_heads.size()), ceil_div(panels, kMaxPanelsPerTask), panels);
+    for (int part = 0; part < parts; ++part) {
+      const Range own = nth_part({0, panels}, part, parts);
+      const int64_t end = std::min<int64_t>(int64_t{own.end} * panel_rows_, task.packed_rows.end);
+      cut_heads(with_rows(task, {own.begin * panel_rows_, int(end)}));
+    }
+  }
+
+  // Heads usually lie side by side in a page. A task with few rows waits on memory, so it takes
+  // several heads and reads long runs; it is cut through its keys first.
+  void cut_heads(const Task& task) {
+    const int heads = task.kv_heads.size();
+    const int most_heads = task.tile_keys == kSmallTileKeys ? kMaxPanelsPerTask : 1;
+    const int parts =
+        clamped(fair_parts(cost(task) / most_key_parts(task)), ceil_div(heads, most_heads), heads);
+    for (int part = 0; part < parts; ++part) {
+      Task piece = task;
+      piece.kv_heads = nth_part(task.kv_heads, part, parts);
+      cut_keys(piece);
+    }
+  }
+
+  int most_key_parts(const Task& task) const {
+    const int tiles = task.tiles.size();
+    const int allowed = params_.num_splits > 0 ? std::min(params_.num_splits, tiles)
+                                               : tiles / (kMinKeysPerAutomaticPart / task.tile_keys);
+    return std::max(std::min(allowed, spare_parts_), 1);
+  }
+
+  void cut_keys(Task task) {
+    const int most = most_key_parts(task);
+    const int parts = params_.num_splits > 0 ? most : std::min(fair_parts(cost(task)), most);
+    if (parts > 1) {
+      const int rows = task.kv_heads.size() * task.packed_rows.size();
+      task.split = &plan_.splits.emplace_back(parts, rows, params_.out.channels);
+      spare_parts_ -= parts;
+    }
+    const Range tiles = task.tiles;
+    for (task.part = 0; task.part < parts; ++task.part) {
+      task.tiles = nth_part(tiles, task.part, parts);
+      plan_.tasks.push_back(task);
+    }
+  }
+
+  const PrefillParams& params_;
+  const int panel_rows_;
+  int spare_parts_;
+  double fair_cost_;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan make_plan(const PrefillParams& params, int panel_rows, int threads) {
+  return Planner(params, panel_rows, threads).finish();
+}
+
+}  // namespace fmha::cpu

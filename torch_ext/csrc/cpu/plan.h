@@ -1,0 +1,18 @@
+// Cuts a call into tasks of similar cost.
+#pragma once
+
+#include <deque>
+
+#include "cpu/task.h"
+
+namespace fmha::cpu {
+
+struct Plan {
+  std::vector<Task> tasks;          // the longest first, so that the threads finish together
+  std::deque<SplitResults> splits;  // a deque, because tasks point into it
+};
+
+// Only a cut through the keys changes a result's bits, and `num_splits` = 1 forbids it.
+Plan make_plan(const PrefillParams& params, int panel_rows, int threads);
+
+}  // namespace fmha::cpu

@@ -1,0 +1,52 @@
+// The kernel for the compiler's baseline: NEON on AArch64, SSE2 on x86-64.
+#include "cpu/vector/baseline.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace fmha::cpu {
+namespace {
+
+constexpr int kLanes = 4;
+#include "cpu/vector/types.h"
+
+Floats max_or_second(Floats a, Floats b) { return a > b ? a : b; }
+Uints zero_extend(Halves bits) { return __builtin_convertvector(bits, Uints); }
+
+Halves read_signed_bytes(const char* source) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Bytes>(source), Halves);
+}
+
+#if defined(__aarch64__)
+constexpr int kRegisters = 32;
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+Floats from_f16(Halves bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
+Halves to_f16(Floats values) { return vreinterpret_u16_f16(vcvt_f16_f32(values)); }
+#else
+constexpr int kRegisters = 16;
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+Floats from_f16(Halves bits) {
+  Floats values{};
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = widen(bits[lane], DType::f16);
+  return values;
+}
+
+Halves to_f16(Floats values) {
+  Halves bits{};
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = narrow(values[lane], DType::f16);
+  return bits;
+}
+#endif
+
+#include "cpu/vector/pipeline.h"
+
+}  // namespace
+
+const Kernel kPortableKernel{kPanelRows, run_task};
+
+}  // namespace fmha::cpu

@@ -1,0 +1,34 @@
+// Joins the tasks that share rows but not keys.
+#pragma once
+
+#include "cpu/vector/rows.h"
+
+inline size_t split_index(const Task& task, int part, const PanelRows& rows, int row) {
+  const size_t head = size_t(part) * task.kv_heads.size() + (rows.kv_head - task.kv_heads.begin);
+  return head * task.packed_rows.size() + (rows.packed.begin - task.packed_rows.begin + row);
+}
+
+inline void save_part(const Task& task, const PanelRows& rows, int row, SoftmaxState state,
+                      const float* weighted_values) {
+  const size_t index = split_index(task, task.part, rows, row), channels = rows.params->out.channels;
+  task.split->states[index] = state;
+  std::copy_n(weighted_values, channels, &task.split->values[index * channels]);
+}
+
+// In the order of the parts, whichever finished last.
+inline void join_parts(const Task& task, const PanelRows& rows, int row) {
+  const SplitResults& split = *task.split;
+  const int channels = rows.params->out.channels;
+  SoftmaxState joined{-kInfinity, 0.0f};
+  for (int part = 0; part < split.parts; ++part) {
+    joined.max = larger(joined.max, split.states[split_index(task, part, rows, row)].max);
+  }
+  WideRow values = {};
+  for (int part = 0; part < split.parts; ++part) {
+    const size_t index = split_index(task, part, rows, row);
+    const float weight = std::exp2(split.states[index].max - exponent_origin(joined.max));
+    joined.sum += weight * split.states[index].sum;
+    for (int i = 0; i < channels; ++i) values[i] += weight * split.values[index * channels + i];
+  }
+  rows.write_result(row, joined, values);
+}
