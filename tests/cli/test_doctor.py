@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -37,18 +39,19 @@ def test_uncovered_gpu_gets_the_operators_own_error(cli, monkeypatch):
     assert "FAILED: no kernel for this GPU; rebuild like so" in outcome.out.partition("name of cuda:0")[2]
 
 
-@pytest.mark.parametrize(("claimed", "status"), [(["gfx942", "gfx950"], 0), (["gfx942", "gfx90a"], 1)])
-def test_claimed_targets_are_held_to_the_code(cli, samples, monkeypatch, claimed, status):
-    monkeypatch.setattr(_library, "PATH", samples.bundle(3))
-    monkeypatch.setattr(doctor, "_built_targets", lambda: claimed)
+@pytest.mark.parametrize("missing", [None, "sm_120", "sm_100", "compute_90a"])
+def test_claimed_targets_are_held_to_the_code(cli, samples, monkeypatch, missing):
+    monkeypatch.setattr(_library, "PATH", samples.cuda_object())
+    monkeypatch.setattr(doctor, "_built_targets", lambda: ["sm_90a", "compute_80", missing or "sm_100f"])
     outcome = cli("doctor")
-    assert "gfx942 hsaco (3 kernels), gfx950 hsaco (3 kernels)" in outcome.out
-    assert (outcome.status, "no kernels for gfx90a" in outcome.out) == (status, bool(status))
+    assert "sm_90a (3 kernels)" in outcome.out
+    assert outcome.status == bool(missing)
+    assert re.findall(r"no kernels for (\w+)", outcome.out) == ([missing] if missing else [])
 
 
 def test_inspect_defaults_to_our_library(cli):
-    objects = cli("inspect", "--json").objects
-    assert {code["target"] for code in objects if code["kind"] != "ptx"} == set(doctor._built_targets())
+    machine_code = {code["target"] for code in cli("inspect", "--json").objects if code["kind"] != "ptx"}
+    assert machine_code == {name for name in doctor._built_targets() if not name.startswith("compute_")}
     assert str(_library.PATH) in cli("inspect").out
 
 

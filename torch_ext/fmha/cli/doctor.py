@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+from collections import Counter
 from typing import Any
 
 import torch
@@ -48,24 +49,26 @@ def _built_targets() -> list[str]:
 def _check_library() -> bool:
     """Compares the targets that the library claims with the code that it holds."""
     from fmha import _library
-    from fmha.code_objects import FormatError, iter_code_objects
+    from fmha.code_objects import FormatError, iter_code_objects, parse_target
 
     claimed = _built_targets()
     _report("library", str(_library.PATH))
     _report("built targets", ", ".join(claimed) or "none (CPU only)")
-    kernels: dict[str, int] = {}
+    kernels: Counter[str] = Counter()
     problems: list[str] = []
     try:
         for code in iter_code_objects(_library.PATH):
-            label = f"{code.target} {code.kind}"
-            kernels[label] = kernels.get(label, 0) + len(code.kernels)
+            # The build, like nvcc, calls PTX compute_90.
+            name = code.target.replace("sm_", "compute_") if code.kind == "ptx" else code.target
+            kernels[name] += len(code.kernels)
             problems += code.warnings
     except FormatError as error:
         problems.append(str(error))
     if kernels:
-        _report("GPU code", ", ".join(f"{label} ({count} kernels)" for label, count in kernels.items()))
-    present = {label.split()[0] for label, count in kernels.items() if count}
-    problems += [f"the library has no kernels for {target}" for target in claimed if target not in present]
+        _report("GPU code", ", ".join(f"{name} ({count} kernels)" for name, count in kernels.items()))
+    present = {parse_target(name) or name for name, count in kernels.items() if count}
+    missing = [name for name in claimed if (parse_target(name) or name) not in present]
+    problems += [f"the library has no kernels for {name}" for name in missing]
     for problem in problems:
         _report("", f"FAILED: {problem}")
     return not problems
