@@ -122,7 +122,7 @@ def extension() -> tuple[Extension, list[str]]:
         sources,
         include_dirs=[str((root / folder).resolve()) for folder in SOURCE_ROOTS],
         depends=[str(path) for path in files],
-        extra_compile_args={"cxx": [*HOST_FLAGS, built], "nvcc": [*GPU_FLAGS, *gpu_flags]},
+        extra_compile_args={"cxx": [*HOST_FLAGS, built], "nvcc": [*GPU_FLAGS, *gpu_flags, built]},
         py_limited_api=True,
     ), targets
 

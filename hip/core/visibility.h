@@ -11,6 +11,10 @@ struct VisibleKeys {
 
   FMHA_INLINE bool contains(uint32_t key) const { return key < end && (key >= begin || key < sink_end); }
 
+  FMHA_INLINE VisibleKeys before(uint32_t key) const {
+    return {smaller(sink_end, key), smaller(begin, key), smaller(end, key)};
+  }
+
   // These two are about the keys [first, first + count).
   FMHA_INLINE bool covers(uint32_t first, uint32_t count) const {
     return first + count <= end && (first >= begin || first + count <= sink_end);
@@ -18,6 +22,15 @@ struct VisibleKeys {
 
   FMHA_INLINE bool overlaps(uint32_t first, uint32_t count) const {
     return first < sink_end || larger(first, begin) < smaller(first + count, end);
+  }
+
+  // Bit i says whether key first + i is visible.
+  FMHA_INLINE uint64_t bits(uint32_t first) const {
+    const auto below = [first](uint32_t bound) {
+      const uint32_t count = larger(bound, first) - first;
+      return count < 64 ? (uint64_t{1} << count) - 1 : ~uint64_t{0};
+    };
+    return below(sink_end) | (below(end) & ~below(begin));
   }
 };
 

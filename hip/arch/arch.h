@@ -1,0 +1,22 @@
+// `Arch<Tile>` is all that attention needs to know of a target:
+//
+//   Scores, Output          a wave's accumulators; `get(row, column)` and `set` reach a lane's share
+//   row_of, key_of,         what a lane's rows and columns stand for. Output channels come in
+//   channel_of              adjacent runs of kChannelRun
+//   Queries, set_queries    Q, of whose rows a lane holds every kLanesPerRow-th chunk from `part_of`
+//   multiply_keys           S = Q K^T for one step of keys
+//   accumulate_values       O += P V
+//   across_row              reduces over the lanes that share a row
+//   pack                    rounds two floats to the element type
+//   ChunkCopy               moves 16 bytes from global to shared memory, in two halves
+#pragma once
+
+#include "isa/isa.h"
+
+#if defined(FMHA_ISA_NVIDIA)
+#include "arch/sm_80.h"
+#elif defined(FMHA_ISA_GFX950)
+#include "arch/gfx950.h"
+#else
+#include "arch/gfx942.h"
+#endif

@@ -1,0 +1,121 @@
+// MI300: MFMA 32x32x8, staging through registers, and V transposed by byte permutes.
+#pragma once
+
+#include "arch/mfma_layout.h"
+
+namespace fmha {
+
+template <class Tile>
+struct Arch : MfmaLayout<Tile> {
+  using Layout = MfmaLayout<Tile>;
+  using typename Layout::Queries;
+  using typename Layout::Scores;
+
+  // A lane reads kChannelRun adjacent channels of a key at once, and each goes to its own
+  // accumulator block. That costs nothing: it only renumbers the output's channels.
+  static constexpr int kChannelRun = smaller(Layout::kChannelBlocks, 4);
+  static constexpr int kChannelGroups = Layout::kChannelBlocks / kChannelRun;
+
+  struct Output : MfmaAccumulators<Layout::kChannelBlocks> {
+    FMHA_DEVICE float get(int, int column) const {
+      return this->block[block_of(column)][register_of(column)];
+    }
+    FMHA_DEVICE void set(int, int column, float value) {
+      this->block[block_of(column)][register_of(column)] = value;
+    }
+  };
+
+  static FMHA_DEVICE int channel_of(uint32_t lane, int column) {
+    return Layout::result_row(lane, column / kChannelRun) * kChannelRun + column % kChannelRun;
+  }
+
+  static FMHA_DEVICE Scores multiply_keys(const Queries& queries, SharedAddress keys, uint32_t lane) {
+    static_assert(Layout::kKeyBlocks == 1);
+    Scores scores;
+    FMHA_UNROLL
+    for (int index = 0; index < Layout::kQueryChunks; ++index) {
+      const Words<4> k = Layout::load_keys(keys, lane, 0, index), q = queries.get(index);
+      FMHA_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        scores.block[0] = isa::mfma_32x32x8<Tile::kType>({k.word[i], k.word[i + 1]},
+                                                         {q.word[i], q.word[i + 1]}, scores.block[0]);
+      }
+    }
+    return scores;
+  }
+
+  static FMHA_DEVICE void accumulate_values(Output& output, const Scores& p, SharedAddress values,
+                                            uint32_t lane) {
+    FMHA_UNROLL
+    for (int column = 0; column < Scores::kColumns; column += 4) {
+      const Words<2> weights{pack_ignoring_nan(p.get(0, column), p.get(0, column + 1)),
+                             pack_ignoring_nan(p.get(0, column + 2), p.get(0, column + 3))};
+      FMHA_UNROLL
+      for (int group = 0; group < kChannelGroups; ++group) {
+        Words<kChannelRun / 2> runs[4];
+        FMHA_UNROLL
+        for (int key = 0; key < 4; ++key) runs[key] = load_values(values, lane, column + key, group);
+        FMHA_UNROLL
+        for (int channel = 0; channel < kChannelRun; ++channel) {
+          const auto two_keys = [&](int key) {
+            return isa::permute_bytes(runs[key + 1].word[channel / 2], runs[key].word[channel / 2],
+                                      channel % 2 ? kHighHalves : kLowHalves);
+          };
+          isa::Float16& block = output.block[group * kChannelRun + channel];
+          block = isa::mfma_32x32x8<Tile::kType>({two_keys(0), two_keys(2)}, weights, block);
+        }
+      }
+    }
+  }
+
+  template <class Combine>
+  static FMHA_DEVICE float across_row(float value, uint32_t lane, Combine combine) {
+    return combine(value, isa::shuffle(value, lane ^ 32));
+  }
+
+  static FMHA_DEVICE uint32_t pack(float low, float high) {
+    if constexpr (Tile::kType == DType::f16) return isa::pack<DType::f16>(low, high);
+    return pack_ignoring_nan(low == low ? low : quiet_nan(), high == high ? high : quiet_nan());
+  }
+
+  class ChunkCopy {
+   public:
+    FMHA_DEVICE void start(SharedAddress, GlobalAddress source, bool wanted, GlobalAddress zeros) {
+      data_ = load<Words<4>>(wanted ? source : zeros);
+    }
+    FMHA_DEVICE void finish(SharedAddress destination) const { store(destination, data_); }
+    static FMHA_DEVICE void wait_for_all() {}
+
+   private:
+    Words<4> data_;
+  };
+
+ private:
+  static constexpr uint32_t kLowHalves = 0x05040100, kHighHalves = 0x07060302;
+
+  static FMHA_DEVICE int block_of(int column) {
+    return column / (16 * kChannelRun) * kChannelRun + column % kChannelRun;
+  }
+  static FMHA_DEVICE int register_of(int column) { return column / kChannelRun % 16; }
+
+  // The lane's run of channels, of the key that its score `column` belongs to.
+  static FMHA_DEVICE Words<kChannelRun / 2> load_values(SharedAddress values, uint32_t lane, int column,
+                                                        int group) {
+    const uint32_t channel = lane % 32 * kChannelRun;
+    const int in_group =
+        Tile::offset(Layout::key_of(lane, column % 4), channel / kChunkChannels) + channel % 8 * 2;
+    constexpr int kGroupBytes = Tile::kValuesOffset / kChannelGroups;
+    return load<Words<kChannelRun / 2>>(values + in_group +
+                                        (column / 4 * 8 * Tile::kKeyBytes + group * kGroupBytes));
+  }
+
+  // Rounding can carry a NaN's payload out of it. For P that is harmless: the row's sum stays NaN.
+  static FMHA_DEVICE uint32_t pack_ignoring_nan(float low, float high) {
+    if constexpr (Tile::kType == DType::f16) return isa::pack<DType::f16>(low, high);
+    const auto rounded = [](uint32_t bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
+    return isa::permute_bytes(rounded(bit_cast<uint32_t>(high)), rounded(bit_cast<uint32_t>(low)),
+                              kHighHalves);
+  }
+};
+
+}  // namespace fmha

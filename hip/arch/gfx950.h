@@ -1,0 +1,78 @@
+// MI350: MFMA 32x32x16, copies straight into shared memory, and transposing reads of V.
+#pragma once
+
+#include "arch/mfma_layout.h"
+
+namespace fmha {
+
+template <class Tile>
+struct Arch : MfmaLayout<Tile> {
+  using Layout = MfmaLayout<Tile>;
+  using typename Layout::Queries;
+  using typename Layout::Scores;
+  using Output = MfmaAccumulators<Layout::kChannelBlocks>;
+
+  static constexpr int kChannelRun = 4;
+  static FMHA_DEVICE int channel_of(uint32_t lane, int column) { return Layout::result_row(lane, column); }
+
+  static FMHA_DEVICE Scores multiply_keys(const Queries& queries, SharedAddress keys, uint32_t lane) {
+    Scores scores;
+    FMHA_UNROLL
+    for (int index = 0; index < Layout::kQueryChunks; ++index) {
+      FMHA_UNROLL
+      for (int block = 0; block < Layout::kKeyBlocks; ++block) {
+        scores.block[block] = isa::mfma_32x32x16<Tile::kType>(Layout::load_keys(keys, lane, block, index),
+                                                              queries.get(index), scores.block[block]);
+      }
+    }
+    return scores;
+  }
+
+  // Eight of a lane's scores are two runs of four keys, 8 apart. V is read in that same order.
+  static FMHA_DEVICE void accumulate_values(Output& output, const Scores& p, SharedAddress values,
+                                            uint32_t lane) {
+    FMHA_UNROLL
+    for (int column = 0; column < Scores::kColumns; column += 8) {
+      Words<4> weights;
+      FMHA_UNROLL
+      for (int i = 0; i < 4; ++i)
+        weights.word[i] = pack(p.get(0, column + 2 * i), p.get(0, column + 2 * i + 1));
+      const SharedAddress sixteen_keys = values + 2 * column * Tile::kKeyBytes;
+      FMHA_UNROLL
+      for (int block = 0; block < Layout::kChannelBlocks; ++block) {
+        const Words<2> low = load_values(sixteen_keys, lane, 0, block),
+                       high = load_values(sixteen_keys, lane, 8, block);
+        output.block[block] = isa::mfma_32x32x16<Tile::kType>(
+            {low.word[0], low.word[1], high.word[0], high.word[1]}, weights, output.block[block]);
+      }
+    }
+  }
+
+  template <class Combine>
+  static FMHA_DEVICE float across_row(float value, uint32_t, Combine combine) {
+    const Words<2> halves = isa::swap_halves(bit_cast<uint32_t>(value), bit_cast<uint32_t>(value));
+    return combine(bit_cast<float>(halves.word[0]), bit_cast<float>(halves.word[1]));
+  }
+
+  static FMHA_DEVICE uint32_t pack(float low, float high) { return isa::pack<Tile::kType>(low, high); }
+
+  struct ChunkCopy {
+    FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted,
+                           GlobalAddress zeros) {
+      isa::copy_to_shared(destination, wanted ? source : zeros);
+    }
+    FMHA_DEVICE void finish(SharedAddress) const {}
+    static FMHA_DEVICE void wait_for_all() { isa::wait_for_copies(); }
+  };
+
+ private:
+  // Channel 32 `block` + lane % 32 of four keys. To get it, a lane addresses four channels of one key.
+  static FMHA_DEVICE Words<2> load_values(SharedAddress values, uint32_t lane, int first_key, int block) {
+    const uint32_t key = first_key + lane / 32 * 4 + lane % 16 / 4;
+    const uint32_t channel = block % 2 * 32 + (lane & 16) + lane % 4 * 4;
+    const int in_panel = Tile::offset(key, channel / kChunkChannels) + channel % kChunkChannels * 2;
+    return isa::load_transposed(values + in_panel + block / 2 * Tile::kPanelBytes);
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,50 @@
+// What gfx942 and gfx950 share. Both products are transposed (S^T = K Q^T and O^T = V^T P^T), so
+// two lanes own a query row, and P feeds the second product from the registers that held S.
+#pragma once
+
+#include "arch/queries.h"
+
+namespace fmha {
+
+template <int kBlocks>
+struct MfmaAccumulators {
+  static constexpr int kRows = 1, kColumns = 16 * kBlocks;
+  isa::Float16 block[kBlocks] = {};  // 32 x 32 each
+
+  FMHA_DEVICE float get(int, int column) const { return block[column / 16][column % 16]; }
+  FMHA_DEVICE void set(int, int column, float value) { block[column / 16][column % 16] = value; }
+};
+
+template <class Tile>
+struct MfmaLayout {
+  static constexpr int kLanesPerRow = 2;
+  static constexpr int kQueryChunks = Tile::kHeadSize / kChunkChannels / kLanesPerRow;
+  static constexpr int kKeyBlocks = Tile::kStepKeys / 32;
+  static constexpr int kChannelBlocks = Tile::kHeadSize / 32;
+
+  using Scores = MfmaAccumulators<kKeyBlocks>;
+  using Queries = QueryOperands<Tile, kQueryChunks>;
+
+  static FMHA_DEVICE int row_of(uint32_t lane, int) { return lane % 32; }
+  static FMHA_DEVICE int part_of(uint32_t lane) { return lane / 32; }
+
+  // The instruction's own map from an accumulator register to a row of its result.
+  static FMHA_DEVICE int result_row(uint32_t lane, int column) {
+    return column / 4 * 8 + lane / 32 * 4 + column % 4;
+  }
+  static FMHA_DEVICE int key_of(uint32_t lane, int column) { return result_row(lane, column); }
+
+  static FMHA_DEVICE void set_queries(Queries& queries, int index, const Words<4> (&rows)[1]) {
+    queries.set(index, rows[0]);
+  }
+
+  // The chunk of K that meets the lane's `index`-th chunk of Q.
+  static FMHA_DEVICE Words<4> load_keys(SharedAddress keys, uint32_t lane, int key_block, int index) {
+    constexpr int kPerPanel = Tile::kPanelChunks / kLanesPerRow;
+    const int in_panel = Tile::offset(lane % 32, index % kPerPanel * kLanesPerRow + part_of(lane));
+    return load<Words<4>>(keys + in_panel +
+                          (index / kPerPanel * Tile::kPanelBytes + key_block * 32 * Tile::kKeyBytes));
+  }
+};
+
+}  // namespace fmha

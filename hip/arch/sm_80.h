@@ -1,0 +1,119 @@
+// NVIDIA: mma.sync 16x8x16, cp.async, and V transposed by ldmatrix. Four lanes share a query row.
+#pragma once
+
+#include "arch/queries.h"
+
+namespace fmha {
+
+template <int kRowBlocks, int kColumnBlocks>
+struct MmaAccumulators {
+  static constexpr int kRows = 2 * kRowBlocks, kColumns = 2 * kColumnBlocks;
+  float block[kRowBlocks][kColumnBlocks][4] = {};  // 16 x 8 each
+
+  FMHA_DEVICE float get(int row, int column) const {
+    return block[row / 2][column / 2][row % 2 * 2 + column % 2];
+  }
+  FMHA_DEVICE void set(int row, int column, float value) {
+    block[row / 2][column / 2][row % 2 * 2 + column % 2] = value;
+  }
+};
+
+template <class Tile>
+struct Arch {
+  static constexpr int kLanesPerRow = 4, kChannelRun = 2;
+  static constexpr int kQueryChunks = Tile::kPanels;
+  static constexpr int kRowBlocks = Tile::kWaveRows / 16;
+  static_assert(Tile::kPanelChunks == kLanesPerRow);
+
+  using Scores = MmaAccumulators<kRowBlocks, Tile::kStepKeys / 8>;
+  using Output = MmaAccumulators<kRowBlocks, Tile::kHeadSize / 8>;
+  using Queries = QueryOperands<Tile, kQueryChunks * 2 * kRowBlocks>;
+
+  static FMHA_DEVICE int row_of(uint32_t lane, int row) { return row * 8 + lane / 4; }
+  static FMHA_DEVICE int part_of(uint32_t lane) { return lane % 4; }
+  static FMHA_DEVICE int key_of(uint32_t lane, int column) {
+    return column / 2 * 8 + lane % 4 * 2 + column % 2;
+  }
+  static FMHA_DEVICE int channel_of(uint32_t lane, int column) { return key_of(lane, column); }
+
+  // A dot product may take its channels in any order, as long as Q and K agree. So each lane feeds
+  // one whole chunk of both to two instructions, and neither needs ldmatrix.
+  static FMHA_DEVICE void set_queries(Queries& queries, int index, const Words<4> (&rows)[Scores::kRows]) {
+    FMHA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      FMHA_UNROLL
+      for (int block = 0; block < kRowBlocks; ++block) {
+        const uint32_t *upper = rows[2 * block].word + 2 * half, *lower = rows[2 * block + 1].word + 2 * half;
+        queries.set((2 * index + half) * kRowBlocks + block, {upper[0], lower[0], upper[1], lower[1]});
+      }
+    }
+  }
+
+  static FMHA_DEVICE Scores multiply_keys(const Queries& queries, SharedAddress keys, uint32_t lane) {
+    constexpr int kKeyBlocks = Tile::kStepKeys / 8;
+    const SharedAddress own = keys + Tile::offset(lane / 4, part_of(lane));
+    Scores scores;
+    FMHA_UNROLL
+    for (int index = 0; index < kQueryChunks; ++index) {
+      Words<4> k[kKeyBlocks];
+      FMHA_UNROLL
+      for (int n = 0; n < kKeyBlocks; ++n) {
+        k[n] = load<Words<4>>(own + (index * Tile::kPanelBytes + n * 8 * Tile::kKeyBytes));
+      }
+      FMHA_UNROLL
+      for (int i = 0; i < 2 * kRowBlocks; ++i) {
+        const int half = i / kRowBlocks;
+        const Words<4> q = queries.get(index * 2 * kRowBlocks + i);
+        FMHA_UNROLL
+        for (int n = 0; n < kKeyBlocks; ++n) {
+          isa::mma_16x8x16<Tile::kType>(q, {k[n].word[2 * half], k[n].word[2 * half + 1]},
+                                        scores.block[i % kRowBlocks][n]);
+        }
+      }
+    }
+    return scores;
+  }
+
+  static FMHA_DEVICE void accumulate_values(Output& output, const Scores& p, SharedAddress values,
+                                            uint32_t lane) {
+    FMHA_UNROLL
+    for (int key = 0; key < Tile::kStepKeys; key += 16) {
+      Words<4> weights[kRowBlocks];
+      FMHA_UNROLL
+      for (int i = 0; i < 4 * kRowBlocks; ++i) {
+        const int row = i / 4 * 2 + i % 2, column = key / 4 + (i & 2);
+        weights[i / 4].word[i % 4] = pack(p.get(row, column), p.get(row, column + 1));
+      }
+      FMHA_UNROLL
+      for (int chunk = 0; chunk < Tile::kHeadSize / kChunkChannels; chunk += 2) {
+        const int in_panel = Tile::offset(lane % 16, chunk % Tile::kPanelChunks + lane / 16);
+        const Words<4> v = isa::load_matrices_transposed(
+            values + in_panel + (chunk / Tile::kPanelChunks * Tile::kPanelBytes + key * Tile::kKeyBytes));
+        FMHA_UNROLL
+        for (int block = 0; block < kRowBlocks; ++block) {
+          isa::mma_16x8x16<Tile::kType>(weights[block], {v.word[0], v.word[1]}, output.block[block][chunk]);
+          isa::mma_16x8x16<Tile::kType>(weights[block], {v.word[2], v.word[3]},
+                                        output.block[block][chunk + 1]);
+        }
+      }
+    }
+  }
+
+  template <class Combine>
+  static FMHA_DEVICE float across_row(float value, uint32_t lane, Combine combine) {
+    value = combine(value, isa::shuffle(value, lane ^ 1));
+    return combine(value, isa::shuffle(value, lane ^ 2));
+  }
+
+  static FMHA_DEVICE uint32_t pack(float low, float high) { return isa::pack<Tile::kType>(low, high); }
+
+  struct ChunkCopy {
+    FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted, GlobalAddress) {
+      isa::copy_to_shared(destination, source, wanted);
+    }
+    FMHA_DEVICE void finish(SharedAddress) const {}
+    static FMHA_DEVICE void wait_for_all() { isa::wait_for_copies(); }
+  };
+};
+
+}  // namespace fmha

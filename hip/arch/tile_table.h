@@ -1,0 +1,59 @@
+// The one table of tile sizes. The host reads it at run time, the kernels at compile time.
+#pragma once
+
+#include "core/basics.h"
+#include "core/target.h"
+
+namespace fmha {
+
+// `large` and `small` are the plain kernels, for long and short queries. `general` also takes what
+// they leave out: FP8, the vectorized layout, descales per slot, soft cap, ALiBi and custom masks.
+enum class TileKind { large, small, general };
+
+// A chunk is the eight 16-bit channels that one 16-byte access moves.
+constexpr int kChunkChannels = 8;
+constexpr int kChunkBytes = 16;
+
+constexpr int kStages = 2;
+
+struct TileShape {
+  int lanes, waves, wave_rows;
+  int keys;             // staged at a time
+  int step_keys;        // multiplied at a time; a wave skips the steps that its rows cannot see
+  int threads_per_key;  // while staging
+  int blocks_per_unit;  // that the registers must leave room for
+  bool queries_in_shared;
+
+  constexpr int threads() const { return lanes * waves; }
+  constexpr int rows() const { return waves * wave_rows; }
+
+  constexpr int shared_bytes(int head_size) const {
+    return (kStages * 2 * keys + (queries_in_shared ? rows() : 0)) * head_size * 2;
+  }
+};
+
+// Head sizes round up to 64, 128 or 256. At 256 the accumulators leave no room for a large tile.
+constexpr int head_size_bucket(int head_size) { return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256; }
+constexpr bool has_large_tile(int bucket) { return bucket <= 128; }
+
+constexpr TileShape tile_shape(Target target, int bucket, TileKind kind) {
+  const bool large = kind == TileKind::large, wide = bucket == 256;
+  // clang-format off
+  switch (target) {
+    //                                lanes waves rows keys step threads/key blocks
+    case Target::gfx942: if (large) return {64, 8, 32, 64, 32, 8, 1,            false};
+                                    return {64, 4, 32, 32, 32, 8, wide ? 1 : 2, false};
+    case Target::gfx950: if (large) return {64, 8, 32, 64, 64, 8, 1,            false};
+                                    return {64, 4, 32, 32, 32, 8, wide ? 1 : 2, false};
+    default:             if (large) return {32, 4, 32, 64, 32, 4, 2,            bucket == 128};
+                                    return {32, 4, 16, 32, 32, 4, 2,            wide};
+  }
+  // clang-format on
+}
+
+// For NVIDIA this is the least among the GPUs covered: compute capabilities 8.6, 8.9 and 12.0.
+constexpr int shared_bytes_limit(Target target) {
+  return (target == Target::gfx942 ? 64 : target == Target::gfx950 ? 160 : 99) * 1024;
+}
+
+}  // namespace fmha

@@ -1,0 +1,38 @@
+// Chunks of q or of a cache, on their way to the tile's element type.
+#pragma once
+
+#include "arch/arch.h"
+
+namespace fmha {
+
+// An FP8 chunk fills the first two words.
+FMHA_DEVICE Words<4> load_chunk(GlobalAddress address, DType stored) {
+  if (!is_fp8(stored)) return load<Words<4>>(address);
+  const auto bytes = load<Words<2>>(address);
+  return {bytes.word[0], bytes.word[1], 0, 0};
+}
+
+// Exact: both 16-bit types hold every FP8 value.
+template <class Tile>
+FMHA_DEVICE Words<4> widen_chunk(Words<4> chunk, DType stored) {
+  if (!is_fp8(stored)) return chunk;
+  Words<4> wide;
+  FMHA_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t pair = chunk.word[i / 2] >> i % 2 * 16;
+    wide.word[i] = Arch<Tile>::pack(widen_fp8(pair & 0xFF, stored), widen_fp8(pair >> 8 & 0xFF, stored));
+  }
+  return wide;
+}
+
+template <class Tile>
+FMHA_DEVICE Words<4> scale_chunk(Words<4> chunk, const float (&factors)[kChunkChannels]) {
+  FMHA_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    chunk.word[i] = Arch<Tile>::pack(widen(chunk.word[i] & 0xFFFF, Tile::kType) * factors[2 * i],
+                                     widen(chunk.word[i] >> 16, Tile::kType) * factors[2 * i + 1]);
+  }
+  return chunk;
+}
+
+}  // namespace fmha

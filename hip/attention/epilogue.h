@@ -1,0 +1,76 @@
+// Writes a wave's rows: finished, or as partial results if their keys were split.
+#pragma once
+
+#include "attention/online_softmax.h"
+
+namespace fmha {
+
+struct FinishedRow {
+  GlobalAddress out;
+  float factor;  // for the weighted sum of V
+};
+
+// Adds the sink and V's descale, and stores lse if this thread `writes_lse`.
+FMHA_DEVICE FinishedRow finish_query(const PrefillParams& params, const WorkItem& work, uint32_t tile_row,
+                                     SoftmaxState state, bool writes_lse) {
+  const QueryRow query = query_row(params, work, tile_row);
+  const int row = work.request.first_row + query.token;
+  const float sink =
+      params.sink_logits.data ? load<float>(params.sink_logits.at<GlobalAddress>(0, query.head)) : -kInfinity;
+  RowResult result = finish_row(state, sink);
+  if (work.request.fault != Fault::none) result = {quiet_nan(), quiet_nan()};
+  if (writes_lse && params.lse.data) store(params.lse.at<GlobalAddress>(row, query.head), result.lse);
+  const float descale = params.cache.v_descale.of_request<GlobalAddress>(work.request.index, work.kv_head);
+  return {params.out.at<GlobalAddress>(row, query.head),
+          state.sum == 0.0f ? result.normalizer : result.normalizer * descale};
+}
+
+// Calls `write(channel, column)` for the lane's runs of channels that the head size includes.
+template <class Tile, class Write>
+FMHA_DEVICE void for_each_run(const Wave<Tile>& wave, Write write) {
+  FMHA_UNROLL
+  for (int column = 0; column < Arch<Tile>::Output::kColumns; column += Arch<Tile>::kChannelRun) {
+    const int channel = Arch<Tile>::channel_of(wave.lane, column);
+    if (channel < wave.params.out.channels) write(channel, column);
+  }
+}
+
+template <class Tile>
+FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
+                               const OnlineSoftmax<Tile>& softmax,
+                               const typename Arch<Tile>::Output& output) {
+  using A = Arch<Tile>;
+  constexpr int kRun = A::kChannelRun;
+  const bool leads_row = A::part_of(wave.lane) == 0;
+  FMHA_UNROLL
+  for (int row = 0; row < A::Output::kRows; ++row) {
+    const SoftmaxState state = softmax.total(row, wave.lane);
+    const uint32_t tile_row = wave.tile_row(row);
+    if (tile_row >= wave.work.rows) continue;
+
+    if (wave.work.splits > 1) {
+      const auto record =
+          partial_record<GlobalAddress>(wave.params, schedule, wave.work, wave.work.split, tile_row);
+      if (leads_row) store(record + wave.params.out.channels * 4, bit_cast<Words<2>>(state));
+      for_each_run(wave, [&](int channel, int column) {
+        Words<kRun> run;
+        FMHA_UNROLL
+        for (int i = 0; i < kRun; ++i) run.word[i] = bit_cast<uint32_t>(output.get(row, column + i));
+        store(record + channel * 4, run);
+      });
+    } else {
+      const FinishedRow finished = finish_query(wave.params, wave.work, tile_row, state, leads_row);
+      for_each_run(wave, [&](int channel, int column) {
+        Words<kRun / 2> run;
+        FMHA_UNROLL
+        for (int i = 0; i < kRun; i += 2) {
+          run.word[i / 2] = A::pack(output.get(row, column + i) * finished.factor,
+                                    output.get(row, column + i + 1) * finished.factor);
+        }
+        store(finished.out + channel * 2, run);
+      });
+    }
+  }
+}
+
+}  // namespace fmha

@@ -1,0 +1,122 @@
+// From dot products to logits in base 2: scale, soft cap, ALiBi, masks.
+#pragma once
+
+#include "attention/wave.h"
+
+namespace fmha {
+
+FMHA_DEVICE float hyperbolic_tangent(float x) {
+  // The closed form cancels near 0, and a large cap would magnify that.
+  const float square = x * x;
+  const float series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315)));
+  const float closed = 1.0f - 2.0f * isa::reciprocal(isa::exp2(x * (2 * kLog2e)) + 1.0f);
+  return square < 1.0f / 16 ? series : closed;
+}
+
+template <class Tile>
+class Logits {
+  using A = Arch<Tile>;
+  using Scores = typename A::Scores;
+
+ public:
+  FMHA_DEVICE explicit Logits(const Wave<Tile>& wave) : wave_(wave), params_(wave.params) {
+    const int request = wave.work.request.index, head = wave.work.kv_head;
+    scale_ = params_.softmax_scale * params_.q_descale.of_request<GlobalAddress>(request, head) *
+             params_.cache.k_descale.of_request<GlobalAddress>(request, head);
+  }
+
+  // If K has descales per slot, lane l passes that of key `first_key` + l % 32.
+  FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float key_descale) const {
+    const bool edge = !wave_.seen_by_all.covers(first_key, Tile::kStepKeys);
+    if constexpr (Tile::kGeneral) {
+      scale(scores, scale_);
+      if (params_.cache.k_descale.per_slot) descale_keys(scores, key_descale);
+      if (params_.soft_cap > 0) cap(scores);
+      if (params_.alibi_slopes.data) add_alibi(scores, first_key);
+      scale(scores, kLog2e);
+      if (params_.batch.mask_indptr.present) apply_custom_mask(scores, first_key);
+    } else {
+      scale(scores, scale_ * kLog2e);
+    }
+    if (edge) apply_window(scores, first_key);
+  }
+
+ private:
+  static constexpr int kRows = Scores::kRows;
+
+  // Scaling before the maximum is taken serves zero and negative scales. The product must not fuse
+  // with the later subtraction of that maximum: for a huge score, its rounding error overflows exp2.
+  static FMHA_DEVICE void scale(Scores& scores, float factor) {
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      update_row(scores, row, [&](float score, int) { return isa::multiply_unfused(score, factor); });
+    }
+  }
+
+  FMHA_DEVICE void descale_keys(Scores& scores, float key_descale) const {
+    static_assert(Tile::kStepKeys == 32);
+    FMHA_UNROLL
+    for (int column = 0; column < Scores::kColumns; ++column) {
+      const float factor = isa::shuffle(key_descale, A::key_of(wave_.lane, column));
+      FMHA_UNROLL
+      for (int row = 0; row < kRows; ++row) scores.set(row, column, scores.get(row, column) * factor);
+    }
+  }
+
+  FMHA_DEVICE void cap(Scores& scores) const {
+    const float cap = params_.soft_cap, inverse = 1.0f / cap;
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      update_row(scores, row, [&](float score, int) { return cap * hyperbolic_tangent(score * inverse); });
+    }
+  }
+
+  FMHA_DEVICE void add_alibi(Scores& scores, uint32_t first_key) const {
+    const Request& request = wave_.work.request;
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const QueryRow query = wave_.query(row);
+      const float slope = load<float>(params_.alibi_slopes.at<GlobalAddress>(request.index, query.head));
+      const float ahead = float(request.first_position + query.token - lane_key(first_key));
+      update_row(scores, row, [&](float score, int column) {
+        return score - slope * FMHA_MATH(fabsf)(ahead - float(A::key_of(0, column)));
+      });
+    }
+  }
+
+  FMHA_DEVICE void apply_custom_mask(Scores& scores, uint32_t first_key) const {
+    const Request& request = wave_.work.request;
+    const int64_t stride = params_.custom_mask_stride;
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const int64_t start = request.mask_start + int64_t{wave_.query(row).token} * request.kv_len;
+      const GlobalAddress mask = GlobalAddress(params_.custom_mask) + start * stride;
+      update_row(scores, row, [&](float score, int column) {
+        const uint32_t key = smaller(lane_key(first_key) + A::key_of(0, column), request.kv_len - 1);
+        return load<uint8_t>(mask + key * stride) ? score : -kInfinity;
+      });
+    }
+  }
+
+  // By selection, since the score of a hidden key may be NaN.
+  FMHA_DEVICE void apply_window(Scores& scores, uint32_t first_key) const {
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const int token = wave_.query(row).token;
+      const uint64_t visible =
+          visible_to_any(params_.window, wave_.work.request, token, token).bits(lane_key(first_key));
+      update_row(scores, row, [&](float score, int column) {
+        return visible >> A::key_of(0, column) & 1 ? score : -kInfinity;
+      });
+    }
+  }
+
+  // The key of the lane's first column. Its other columns lie at fixed distances from that.
+  FMHA_DEVICE uint32_t lane_key(uint32_t first_key) const { return first_key + A::key_of(wave_.lane, 0); }
+
+  const Wave<Tile>& wave_;
+  const PrefillParams& params_;
+  float scale_;
+};
+
+}  // namespace fmha

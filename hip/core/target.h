@@ -1,0 +1,9 @@
+// The families of GPU that have kernels of their own.
+#pragma once
+
+namespace fmha {
+
+// `sm_80` stands for every NVIDIA GPU from compute capability 8.0 on: all of them run `mma.sync`.
+enum class Target { gfx942, gfx950, sm_80 };
+
+}  // namespace fmha

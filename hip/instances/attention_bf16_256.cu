@@ -1,0 +1,3 @@
+#include "instances/attention.h"
+
+template void fmha::launch_attention<fmha::DType::bf16, 256>(const AttentionLaunch&);

@@ -1,0 +1,181 @@
+// gfx942 and gfx950. Builtins wherever they serve, since the compiler then handles hazards and waits.
+#pragma once
+
+#include "core/numeric.h"
+#include "core/target.h"
+
+#define FMHA_ISA_AMD
+
+namespace fmha::isa {
+
+#if defined(__gfx950__)
+constexpr Target kTarget = Target::gfx950;
+#else
+constexpr Target kTarget = Target::gfx942;  // the host pass too, which emits none of this
+#endif
+
+template <class T, int kCount>
+using Vector = T __attribute__((ext_vector_type(kCount)));
+using Float16 = Vector<float, 16>;
+
+// Memory
+
+template <class T>
+using InGlobal = __attribute__((address_space(1))) T;
+template <class T>
+using InShared = __attribute__((address_space(3))) T;
+
+// A scalar or vector of T's size; classes cannot be copied across address spaces.
+template <class T>
+struct Carrier {
+  using type = Vector<uint32_t, sizeof(T) / 4>;
+};
+template <>
+struct Carrier<uint16_t> {
+  using type = uint16_t;
+};
+template <>
+struct Carrier<uint8_t> {
+  using type = uint8_t;
+};
+
+struct GlobalAddress {
+  InGlobal<char>* pointer;
+
+  FMHA_DEVICE explicit GlobalAddress(const void* base) : pointer((InGlobal<char>*)base) {}
+  FMHA_DEVICE GlobalAddress operator+(int64_t bytes) const {
+    GlobalAddress sum = *this;
+    sum.pointer += bytes;
+    return sum;
+  }
+};
+
+struct SharedAddress {
+  InShared<char>* pointer;
+
+  FMHA_DEVICE SharedAddress operator+(int bytes) const { return {pointer + bytes}; }
+};
+
+template <class T>
+FMHA_DEVICE T load(GlobalAddress address) {
+  const auto bits = *(InGlobal<typename Carrier<T>::type>*)address.pointer;
+  return bit_cast<T>(bits);
+}
+
+template <class T>
+FMHA_DEVICE void store(GlobalAddress address, T value) {
+  *(InGlobal<typename Carrier<T>::type>*)address.pointer = bit_cast<typename Carrier<T>::type>(value);
+}
+
+template <class T>
+FMHA_DEVICE T load(SharedAddress address) {
+  const auto bits = *(InShared<typename Carrier<T>::type>*)address.pointer;
+  return bit_cast<T>(bits);
+}
+
+template <class T>
+FMHA_DEVICE void store(SharedAddress address, T value) {
+  *(InShared<typename Carrier<T>::type>*)address.pointer = bit_cast<typename Carrier<T>::type>(value);
+}
+
+// Threads
+
+FMHA_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+
+// `value` is the same in all lanes of the wave. Saying so moves it to a scalar register.
+FMHA_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// Returns `value`, but stops the compiler from computing what depends on it any earlier.
+FMHA_DEVICE int opaque(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+FMHA_DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+FMHA_DEVICE bool any(bool predicate) { return __builtin_amdgcn_ballot_w64(predicate) != 0; }
+
+FMHA_DEVICE float shuffle(float value, int source_lane) {
+  return bit_cast<float>(__builtin_amdgcn_ds_bpermute(source_lane * 4, bit_cast<int>(value)));
+}
+
+// Arithmetic
+
+FMHA_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+FMHA_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+FMHA_DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
+
+FMHA_DEVICE float multiply_unfused(float a, float b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
+
+// Rounds to nearest even. gfx942 has no such instruction for bf16.
+template <DType kType>
+FMHA_DEVICE uint32_t pack(float low, float high) {
+  const Vector<float, 2> pair{low, high};
+  if constexpr (kType == DType::f16) {
+    return bit_cast<uint32_t>(__builtin_convertvector(pair, Vector<_Float16, 2>));
+  } else {
+    return bit_cast<uint32_t>(__builtin_convertvector(pair, Vector<__bf16, 2>));
+  }
+}
+
+// Byte i of the result is the byte of high:low that byte i of `selector` numbers.
+FMHA_DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
+  return __builtin_amdgcn_perm(high, low, selector);
+}
+
+template <DType kType>
+FMHA_DEVICE Float16 mfma_32x32x8(Words<2> a, Words<2> b, Float16 c) {
+  if constexpr (kType == DType::f16) {
+    using Operand = Vector<_Float16, 4>;
+    return __builtin_amdgcn_mfma_f32_32x32x8f16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0, 0);
+  } else {
+    using Operand = Vector<short, 4>;
+    return __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0, 0);
+  }
+}
+
+// gfx950 alone. Compilers before ROCm 7 do not know these builtins.
+#if defined(__gfx950__)
+#define FMHA_ISA_GFX950
+
+template <DType kType>
+FMHA_DEVICE Float16 mfma_32x32x16(Words<4> a, Words<4> b, Float16 c) {
+  if constexpr (kType == DType::f16) {
+    using Operand = Vector<_Float16, 8>;
+    return __builtin_amdgcn_mfma_f32_32x32x16_f16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0, 0);
+  } else {
+    using Operand = Vector<__bf16, 8>;
+    return __builtin_amdgcn_mfma_f32_32x32x16_bf16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0, 0);
+  }
+}
+
+// ds_read_b64_tr_b16. Sixteen lanes address a 4 x 16 matrix row by row, and each gets a column.
+FMHA_DEVICE Words<2> load_transposed(SharedAddress address) {
+  return bit_cast<Words<2>>(
+      __builtin_amdgcn_ds_read_tr16_b64_v4i16((InShared<Vector<short, 4>>*)address.pointer));
+}
+
+// v_permlane32_swap: the upper 32 lanes of `first` change places with the lower 32 of `second`.
+FMHA_DEVICE Words<2> swap_halves(uint32_t first, uint32_t second) {
+  return bit_cast<Words<2>>(__builtin_amdgcn_permlane32_swap(first, second, false, false));
+}
+
+// Starts to copy 16 bytes from lane l's `source` to lane 0's `destination` + 16 l. This is asm
+// because, after the builtin, the compiler waits for the copy at the next read of any shared memory.
+FMHA_DEVICE void copy_to_shared(SharedAddress destination, GlobalAddress source) {
+  const int base = __builtin_amdgcn_readfirstlane(int(uintptr_t(destination.pointer)));
+  asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off" ::"v"(source.pointer), "{m0}"(base) : "memory");
+}
+
+FMHA_DEVICE void wait_for_copies() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
+
+#endif
+
+}  // namespace fmha::isa

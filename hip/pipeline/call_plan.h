@@ -1,0 +1,87 @@
+// The host's half of scheduling: which kernels a call takes, and bounds on their grids and scratch.
+#pragma once
+
+#include "arch/tile_table.h"
+#include "core/device.h"
+#include "core/schedule.h"
+
+namespace fmha {
+
+struct TilePlan {
+  TileKind kind;
+  Schedule schedule;  // without its pointers
+  uint32_t blocks;
+  int64_t partials_bytes;
+};
+
+struct CallPlan {
+  int bucket;
+  TilePlan small, large;
+};
+
+namespace detail {
+
+inline bool needs_general_kernel(const PrefillParams& params) {
+  const PagedCache& cache = params.cache;
+  return is_fp8(cache.k.type) || !cache.k.is_linear() || cache.k_descale.per_slot ||
+         cache.v_descale.per_slot || params.soft_cap > 0 || params.alibi_slopes.data ||
+         params.batch.mask_indptr.present;
+}
+
+// The hints can only take splitting away, which is why a wrong one costs nothing but speed.
+inline int64_t longest_split_request(const PrefillParams& params, const Schedule& schedule) {
+  const int64_t hinted_rows = smaller<int64_t>(params.max_seqlen_q_hint, INT32_MAX) * params.group.value();
+  if (hinted_rows > 0 && hinted_rows < schedule.min_rows) return 0;
+  const int64_t capacity =
+      smaller(params.batch.table_entries, kMaxKeysPerRequest) * params.cache.page_size.value();
+  return params.max_seqlen_k_hint > 0 ? smaller(params.max_seqlen_k_hint, capacity) : capacity;
+}
+
+inline TilePlan plan_tiles(const PrefillParams& params, const Device& device, int bucket, TileKind kind,
+                           uint32_t min_rows, uint32_t max_rows) {
+  // Below this many keys, writing and joining a partial result costs more than splitting gains.
+  constexpr uint32_t kWorthwhileKeys = 256;
+  constexpr int64_t kMostSplits = 256;
+  const TileShape shape = tile_shape(*device.target, bucket, kind);
+  const int64_t rows = int64_t{params.batch.rows} * params.group.value(), heads = params.cache.heads;
+  const int64_t requests =
+      min_rows > max_rows
+          ? 0
+          : smaller<int64_t>(params.batch.requests, rows / larger(min_rows, params.group.value()));
+  const bool one_tile_each = max_rows <= uint32_t(shape.rows());
+  const int64_t tiles =
+      requests == 0 || one_tile_each ? requests : (rows + requests * (shape.rows() - 1)) / shape.rows();
+
+  Schedule schedule{};
+  schedule.min_rows = min_rows;
+  schedule.max_rows = max_rows;
+  schedule.tile_rows = shape.rows();
+  schedule.partial_rows = uint32_t(smaller<int64_t>(shape.rows(), rows));
+  schedule.min_split_keys = params.num_splits > 0 ? shape.keys : kWorthwhileKeys;
+  const int64_t asked =
+      params.num_splits > 0 ? smaller<int64_t>(params.num_splits, kMostSplits) : kMostSplits;
+  schedule.max_splits =
+      uint32_t(clamped<int64_t>(longest_split_request(params, schedule) / schedule.min_split_keys, 1, asked));
+  // One slot for each block that the device holds at once, so scratch never grows with the batch.
+  const int64_t resident = device.compute_units * shape.blocks_per_unit / heads;
+  if (schedule.max_splits > 1 && resident > 1)
+    schedule.slots = uint32_t(smaller(resident, tiles * schedule.max_splits));
+
+  return {kind, schedule, uint32_t((tiles + schedule.slots) * heads),
+          schedule.slots * heads * schedule.partial_rows * partial_bytes(params.out.channels)};
+}
+
+}  // namespace detail
+
+// A request's tile follows from its own rows alone, so its bits do not depend on the batch.
+inline CallPlan plan_call(const PrefillParams& params, const Device& device) {
+  const int bucket = head_size_bucket(larger(params.cache.k.channels, params.cache.v.channels));
+  const TileKind small = detail::needs_general_kernel(params) ? TileKind::general : TileKind::small;
+  const bool two_sizes = small == TileKind::small && has_large_tile(bucket);
+  const uint32_t most = INT32_MAX,
+                 boundary = two_sizes ? tile_shape(*device.target, bucket, small).rows() : most;
+  return {bucket, detail::plan_tiles(params, device, bucket, small, 1, boundary),
+          detail::plan_tiles(params, device, bucket, TileKind::large, boundary + 1, most)};
+}
+
+}  // namespace fmha

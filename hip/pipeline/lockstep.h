@@ -1,0 +1,82 @@
+// Flash attention for one work item. All waves stage the next tile while they compute this one,
+// and meet at one barrier per tile.
+#pragma once
+
+#include <type_traits>
+
+#include "attention/epilogue.h"
+#include "attention/queries.h"
+#include "attention/scores.h"
+#include "pipeline/general_staging.h"
+#include "pipeline/plain_staging.h"
+
+namespace fmha {
+
+template <class Tile>
+FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& work, SharedAddress shared,
+                        MaxPageTableIdx max_page_table_idx) {
+  using A = Arch<Tile>;
+  using Staging = std::conditional_t<Tile::kGeneral, GeneralStaging<Tile>, PlainStaging<Tile>>;
+  const PrefillParams& params = arguments.params;
+  const GlobalAddress filler(arguments.filler);
+  const Wave<Tile> wave(params, work);
+  const KeyRange range = key_range(params, work, Tile::kKeys);
+  const auto stage_of = [&](uint32_t tile) { return shared + tile % kStages * Tile::kStageBytes; };
+  const auto look_up = [&](uint32_t tile) {
+    return PageLookup<Tile>(params, work, range.tiles.first_key(tile), max_page_table_idx);
+  };
+
+  typename A::Output output;
+  OnlineSoftmax<Tile> softmax;
+  // Without keys the table may have no entry at all.
+  if (range.begin < range.end) {
+    const Logits<Tile> logits(wave);
+    Staging staging(params, work.kv_head, range.live, filler);
+    typename A::Queries queries(shared);
+
+    staging.start(look_up(range.begin), stage_of(range.begin));
+    PageLookup<Tile> next_pages = look_up(range.begin + 1);
+    load_queries(queries, wave, filler);
+    staging.finish(stage_of(range.begin));
+
+    for (uint32_t tile = range.begin; tile < range.end; ++tile) {
+      isa::barrier();  // this tile has arrived, and every wave has left the other stage
+      staging.start(next_pages, stage_of(tile + 1));
+      next_pages = look_up(tile + 2);
+
+      FMHA_NO_UNROLL
+      for (int step = 0; step < Tile::kKeys; step += Tile::kStepKeys) {
+        const uint32_t key = range.tiles.first_key(tile) + step;
+        if (!wave.seen_by_any.overlaps(key, Tile::kStepKeys)) continue;
+        const SharedAddress keys = stage_of(tile) + step * Tile::kKeyBytes;
+        const float descale =
+            Tile::kGeneral ? load_key_descale(params, work, range.live, key, max_page_table_idx) : 1;
+
+        typename A::Scores scores = A::multiply_keys(queries, keys, wave.lane);
+        logits.apply(scores, key, descale);
+        softmax.update(scores, output, wave.lane);
+        A::accumulate_values(output, scores, keys + Tile::kValuesOffset, wave.lane);
+      }
+      staging.finish(stage_of(tile + 1));
+    }
+  }
+  write_results(wave, arguments.schedule, softmax, output);
+}
+
+template <DType kType, int kBucket, TileKind kKind>
+struct AttentionKernel {
+  using T = Tile<kType, kBucket, kKind>;
+  using Arguments = AttentionArguments;
+  static constexpr int kThreads = T::kThreads, kSharedBytes = T::kSharedBytes;
+  static constexpr int kBlocksPerUnit = T::kShape.blocks_per_unit;
+
+  static FMHA_DEVICE void run(const Arguments& arguments, uint32_t block, SharedAddress shared) {
+    WorkItem work;
+    if (!find_work<GlobalAddress, Numbering::items>(arguments.params, arguments.schedule, block, work))
+      return;
+    attend<T>(arguments, work, shared,
+              MaxPageTableIdx::of(work.request.kv_len, arguments.params.cache.page_size));
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,96 @@
+"""Runs the shipped GPU kernel source on the CPU, lane by lane, and checks every access it makes."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tools.emulator import _native
+from tools.emulator._table_spans import table_spans
+from tools.emulator.build import HIP, ISA_MACROS, build, missing_compiler, product_kernels
+
+__all__ = ["TARGETS", "CheckError", "EmulatedDevice", "emulate", "missing_compiler"]
+
+TARGETS = tuple(ISA_MACROS)
+_COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256, "sm_80": 108}
+_FINDING = "fmha emulator: "
+_one_call_at_a_time = threading.Lock()
+
+
+class CheckError(AssertionError):
+    """A finding of memcheck, initcheck, racecheck or synccheck. It is no RuntimeError, as the op's own are."""
+
+
+class EmulatedDevice:
+    """Call it like `torch.ops.fmha.batch_prefill`; the other ops are its methods. Tensors are on the CPU."""
+
+    def __init__(self, library: Path, settings: _native.Settings) -> None:
+        self.machine, self._ops = _native.load(library)
+        self._settings = settings
+        self.counts = _native.Counts()
+
+    def batch_prefill(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        return self._run("batch_prefill", (), args, options)
+
+    __call__ = batch_prefill
+
+    def batch_prefill_out(self, *args: Any, **options: Any) -> None:
+        self._run("batch_prefill_out", ("out", "lse"), args, options)
+
+    def append_kv(self, *args: Any, **options: Any) -> None:
+        self._run("append_kv", ("k_cache", "v_cache"), args, options)
+
+    def merge_states(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        return self._run("merge_states", (), args, options)
+
+    @contextmanager
+    def launching(self, tensors: dict[str, Tensor], writable: tuple[str, ...]) -> Iterator[None]:
+        """Kernels launched inside may read `tensors`, and write those named in `writable`."""
+        with _one_call_at_a_time:
+            self.machine.begin_call(self._settings, tensors, writable)
+            self.machine.limit_table_reads(table_spans(tensors))
+            try:
+                yield
+            except RuntimeError as error:
+                if str(error).startswith(_FINDING):
+                    raise CheckError(str(error).removeprefix(_FINDING)) from None
+                raise
+            self.counts = self.machine.counts()
+
+    def _run(
+        self, name: str, writable: tuple[str, ...], args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        op = getattr(self._ops, name).default
+        named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | options
+        with self.launching(
+            {key: value for key, value in named.items() if isinstance(value, Tensor)}, writable
+        ):
+            return op(*args, **options)
+
+
+def emulate(
+    target: str,
+    *,
+    checks: bool = True,
+    eager: bool = False,
+    source: Path = HIP,
+    compute_units: int | None = None,
+    count_bank_conflicts: bool = False,
+) -> EmulatedDevice:
+    """Returns the ops as `target`'s kernels compute them. The first use builds them.
+
+    Args:
+        target: One of `TARGETS`.
+        checks: Without them, a stray access goes to the real address, where a guard page can see it.
+        eager: Asynchronous work completes as early as is legal instead of as late, and waves run in reverse.
+        source: A copy of `hip/` to build in its place.
+        compute_units: The size of the device, which decides how keys are split.
+        count_bank_conflicts: Adds them to `counts`, slowly.
+    """
+    if target not in TARGETS:
+        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
+    settings = _native.Settings(checks, eager, count_bank_conflicts, compute_units or _COMPUTE_UNITS[target])
+    return EmulatedDevice(build(target, product_kernels(Path(source).resolve())), settings)

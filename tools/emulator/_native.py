@@ -1,0 +1,72 @@
+"""The C interface of an emulator library."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Settings(ctypes.Structure):
+    _fields_ = (
+        ("checks", c_bool),
+        ("eager", c_bool),
+        ("count_bank_conflicts", c_bool),
+        ("compute_units", c_int32),
+    )
+
+
+class Counts(ctypes.Structure):
+    """What the last call did. Cache bytes are counted only while checks are on."""
+
+    _fields_ = (
+        ("multiply_adds", c_int64),
+        ("cache_bytes", c_int64),
+        ("most_block_cache_bytes", c_int64),
+        ("operand_reads", c_int64),
+        ("bank_conflicts", c_int64),
+    )
+
+
+def _int64_array(values: list[int]) -> ctypes.Array[c_int64]:
+    return (c_int64 * len(values))(*values)
+
+
+class Machine:
+    """One loaded library. It runs one call at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.library = ctypes.CDLL(str(path))
+
+    def begin_call(self, settings: Settings, tensors: dict[str, Tensor], writable: tuple[str, ...]) -> None:
+        self.library.begin_call(ctypes.byref(settings))
+        for name, tensor in tensors.items():
+            size = tensor.element_size()
+            pairs = zip(tensor.shape, tensor.stride(), strict=True)
+            dimensions = _int64_array([value for count, stride in pairs for value in (count, stride * size)])
+            base = c_void_p(tensor.data_ptr())
+            self.library.add_argument(
+                name.encode(), base, size, dimensions, tensor.dim(), c_bool(name in writable)
+            )
+
+    def limit_table_reads(self, spans: list[tuple[int, int]]) -> None:
+        self.library.limit_table_reads(
+            _int64_array([end for span in spans for end in span]), c_int64(len(spans))
+        )
+
+    def counts(self) -> Counts:
+        counts = Counts()
+        self.library.read_counts(ctypes.byref(counts))
+        return counts
+
+
+@cache
+def load(path: Path) -> tuple[Machine, Any]:
+    """Returns the library and its namespace of ops."""
+    machine = Machine(path)
+    namespace = f"emulated_{path.stem}"
+    machine.library.register_ops(c_char_p(namespace.encode()))
+    return machine, getattr(torch.ops, namespace)

@@ -1,0 +1,131 @@
+"""Compiles kernel source for the host, with the emulator's `isa/` in place of the real one."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+EMULATOR = Path(__file__).resolve().parent
+ROOT = EMULATOR.parents[1]
+HIP = ROOT / "hip"
+BINDING = ROOT / "torch_ext" / "csrc"
+TORCH = Path(torch.__file__).parent
+CACHE = Path(os.environ.get("FMHA_EMULATOR_CACHE", ROOT / "build" / "emulator"))
+
+ISA_MACROS = {
+    "gfx942": ("FMHA_ISA_AMD",),
+    "gfx950": ("FMHA_ISA_AMD", "FMHA_ISA_GFX950"),
+    "sm_80": ("FMHA_ISA_NVIDIA",),
+}
+_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-march=native",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-Wno-psabi",
+    f"-I{EMULATOR}",
+    "-I.",
+)
+_TORCH_FLAGS = ("-O1", f"-I{BINDING}", f"-I{TORCH / 'include'}", "-DTORCH_TARGET_VERSION=0x020a000000000000")
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A source file, and the copy of `hip/` that it is compiled in."""
+
+    path: Path
+    hip: Path = HIP
+    flags: tuple[str, ...] = ()
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
+
+
+def missing_compiler() -> str | None:
+    return (
+        None
+        if shutil.which(compiler()[0])
+        else f"the emulator needs a C++ compiler: {compiler()[0]} is missing"
+    )
+
+
+def target_flags(target: str) -> tuple[str, ...]:
+    macros = [*ISA_MACROS[target], f"EMULATED_TARGET={target}", f'FMHA_BUILT_TARGETS="{target}"']
+    return tuple(f"-D{macro}" for macro in macros)
+
+
+def run_compiler(arguments: Sequence[str | Path], folder: Path = HIP) -> bytes:
+    result = subprocess.run([*compiler(), *_FLAGS, *arguments], cwd=folder, capture_output=True)
+    if result.returncode != 0:
+        raise BuildError(result.stderr.decode(errors="replace"))
+    return result.stdout
+
+
+@cache
+def _toolchain() -> bytes:
+    """Changes with the compiler, the processor and torch."""
+    return run_compiler(["-xc++", "-E", "-dM", os.devnull]) + f"{torch.__version__}{TORCH}{_FLAGS}".encode()
+
+
+def _cached(name: str, key: bytes, suffix: str, make: Callable[[Path], object]) -> Path:
+    path = CACHE / f"{name}_{hashlib.sha256(_toolchain() + key).hexdigest()[:16]}{suffix}"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                make(path.with_suffix(".partial"))
+                path.with_suffix(".partial").rename(path)
+    return path
+
+
+def _compile(unit: Unit) -> Path:
+    """Keyed by the preprocessed text, so that a change rebuilds only what includes it."""
+    name = unit.path.relative_to(unit.hip) if unit.path.is_relative_to(unit.hip) else unit.path
+    arguments = [*unit.flags, "-xc++", str(name)]
+    text = run_compiler([*arguments, "-E"], unit.hip)
+    return _cached(
+        unit.path.stem, text, ".o", lambda path: run_compiler([*arguments, "-c", "-o", path], unit.hip)
+    )
+
+
+def build(target: str, kernels: Sequence[Unit]) -> Path:
+    """Links `kernels` with the emulated machine and the product's binding. Cached by their sources' hash."""
+    binding = [path for path in sorted(BINDING.glob("*.cpp")) if not path.stem.endswith("_backend")]
+    units = [
+        *(Unit(unit.path, unit.hip, target_flags(target) + unit.flags) for unit in kernels),
+        Unit(EMULATOR / "device.cpp", flags=target_flags(target)),
+        *(Unit(path, flags=("-O3",)) for path in sorted(EMULATOR.glob("machine/*.cpp"))),
+        *(Unit(path, flags=_TORCH_FLAGS) for path in (EMULATOR / "binding.cpp", *binding)),
+    ]
+    folders = [*sorted({unit.hip for unit in units}), EMULATOR]
+    headers = [path for folder in folders for path in sorted(folder.rglob("*.h"))] + sorted(
+        BINDING.glob("*.h")
+    )
+    key = b"".join(path.read_bytes() for path in (*headers, *(unit.path for unit in units)))
+
+    def link(path: Path) -> None:
+        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", 0)) or os.cpu_count()) as pool:
+            objects = list(pool.map(_compile, units))
+        libraries = [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu"]
+        run_compiler(["-shared", *objects, *libraries, "-o", path])
+
+    return _cached(target, key + repr([unit.flags for unit in units]).encode(), ".so", link)
+
+
+def product_kernels(hip: Path) -> list[Unit]:
+    return [Unit(path, hip) for path in sorted(hip.rglob("*.cu"))]

@@ -1,0 +1,8 @@
+// Stands in for hip/isa/isa.h. The build defines EMULATED_TARGET, and the FMHA_ISA_ macros of that target.
+#pragma once
+
+#if defined(FMHA_ISA_AMD)
+#include "isa/amd.h"
+#else
+#include "isa/nvidia.h"
+#endif

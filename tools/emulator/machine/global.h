@@ -1,0 +1,35 @@
+// Global memory. An address remembers the argument that it came from, and memcheck holds it to that.
+#pragma once
+
+#include <vector>
+
+#include "machine/block.h"
+
+namespace emulator {
+
+struct Dimension {
+  int64_t size, stride;  // in bytes
+};
+
+// The page-table entries, as byte offsets [begin, end), that a block may read for a request.
+struct TableSpan {
+  int64_t begin, end;
+};
+
+struct Buffer;
+
+void forget_buffers();
+void add_buffer(const std::string& name, const void* base, int element_bytes,
+                std::vector<Dimension> dimensions, bool writable);
+void set_table_spans(const TableSpan* spans, int64_t requests);
+
+void start_global_launch();
+void start_global_block();
+
+// Null if no argument or allocation starts at `base`.
+const Buffer* buffer_at(const void* base);
+
+void check_global_read(const Buffer* buffer, uintptr_t address, int bytes, Site site);
+void check_global_write(const Buffer* buffer, uintptr_t address, int bytes, Site site);
+
+}  // namespace emulator

@@ -1,0 +1,26 @@
+// What Python sets before a call and reads after it. `_native.py` mirrors these structures.
+#pragma once
+
+#include <cstdint>
+
+namespace emulator {
+
+struct Settings {
+  bool checks;
+  bool eager;  // asynchronous work completes as early as is legal, not as late; waves run in reverse
+  bool count_bank_conflicts;
+  int32_t compute_units;
+};
+
+struct Counts {
+  int64_t multiply_adds;
+  int64_t cache_bytes;  // read from k_cache and v_cache
+  int64_t most_block_cache_bytes;
+  int64_t operand_reads;   // of shared memory, in wave instructions
+  int64_t bank_conflicts;  // the extra cycles that those take
+};
+
+inline Settings settings;
+inline Counts counts;
+
+}  // namespace emulator

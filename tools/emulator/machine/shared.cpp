@@ -1,0 +1,140 @@
+#include "machine/shared.h"
+
+#include <cstring>
+#include <vector>
+
+#include "machine/order.h"
+#include "machine/settings.h"
+
+namespace emulator {
+namespace {
+
+constexpr int kCapacity = 228 << 10, kCellBytes = 16;
+constexpr int kSeveralLanes = -1;
+
+struct Access {
+  Time time;
+  int thread;
+};
+
+// The history of 16 bytes. Stamps from before the block's start count as never.
+struct Cell {
+  Time last_write, last_read;
+  uint8_t written, read;  // halfwords: since the block's start, and since the last barrier
+  bool copy_in_flight;
+  Site write_site, read_site;
+  Access writes[kCellBytes / 2];  // by halfword
+  Access reads[kMaxWaves];        // by wave
+};
+
+alignas(kCellBytes) char memory[kCapacity];
+Cell cells[kCapacity / kCellBytes];
+int allocated;
+
+[[noreturn]] void report_at(const char* check, int offset, Site site, const std::string& problem) {
+  report(check, site, "shared memory at byte " + std::to_string(offset) + " " + problem);
+}
+
+[[noreturn]] void report_race(int offset, Site site, const char* access, const char* earlier, int thread,
+                              Site other) {
+  report_at("racecheck", offset, site,
+            std::string("is ") + access + " with nothing to order it after the " + earlier + " by thread " +
+                std::to_string(thread) + " at " + other.spell());
+}
+
+uint8_t halfwords(int offset, int bytes) { return ((1 << (bytes + 1) / 2) - 1) << offset % kCellBytes / 2; }
+
+// Bounds are checked even with checks off: a stray access would land in the emulator's own state.
+Cell& cell_of(int offset, int bytes, Site site) {
+  if (offset < 0 || offset + bytes > allocated) {
+    report_at("memcheck", offset, site, "is outside the block's " + std::to_string(allocated) + " bytes");
+  }
+  if (offset & (bytes - 1))
+    report_at("memcheck", offset, site, "is misaligned for " + std::to_string(bytes) + " bytes");
+  Cell& cell = cells[offset / kCellBytes];
+  if (cell.last_write < order.block_start) cell.written = cell.copy_in_flight = 0;
+  return cell;
+}
+
+void check_after_writes(const Cell& cell, int offset, uint8_t part, int thread, Site site,
+                        const char* access) {
+  if (cell.copy_in_flight)
+    report_race(offset, site, access, "unfinished copy", cell.writes[0].thread, cell.write_site);
+  if (cell.last_write < order.last_barrier) return;
+  for (int i = 0; i < kCellBytes / 2; ++i) {
+    const Access write = cell.writes[i];
+    if ((part >> i & 1) && !is_ordered_before(write.thread, write.time, thread)) {
+      report_race(offset, site, access, "write", write.thread, cell.write_site);
+    }
+  }
+}
+
+void check_after_reads(const Cell& cell, int offset, uint8_t part, int thread, Site site) {
+  if (cell.last_read < order.last_barrier || !(cell.read & part)) return;
+  for (int wave = 0; wave < kMaxWaves; ++wave) {
+    const Access read = cell.reads[wave];
+    if (read.time < order.last_barrier) continue;
+    const int first = read.thread == kSeveralLanes ? wave * running.wave_lanes : read.thread;
+    const int count = read.thread == kSeveralLanes ? running.wave_lanes : 1;
+    for (int reader = first; reader < first + count; ++reader) {
+      if (!is_ordered_before(reader, read.time, thread))
+        report_race(offset, site, "written", "read", reader, cell.read_site);
+    }
+  }
+}
+
+void stamp_write(Cell& cell, uint8_t part, int thread) {
+  for (int i = 0; i < kCellBytes / 2; ++i) {
+    if (part >> i & 1) cell.writes[i] = {order.now, thread};
+  }
+  cell.last_write = order.now;
+  cell.written |= part;
+}
+
+}  // namespace
+
+void start_shared(int bytes) {
+  allocated = std::min(bytes, kCapacity);
+  std::memset(memory, 0xFF, allocated);
+}
+
+const char* read_shared(int offset, int bytes, int thread, Site site) {
+  Cell& cell = cell_of(offset, bytes, site);
+  if (!settings.checks) return memory + offset;
+  const uint8_t part = halfwords(offset, bytes);
+  check_after_writes(cell, offset, part, thread, site, "read");
+  if (part & ~cell.written) report_at("initcheck", offset, site, "is read, but nothing wrote it");
+
+  Access& read = cell.reads[running.wave()];
+  const bool alone = read.time < order.last_barrier || read.thread == thread;
+  read = {order.now, alone ? thread : kSeveralLanes};
+  cell.read = cell.last_read < order.last_barrier ? part : cell.read | part;
+  cell.last_read = order.now;
+  cell.read_site = site;
+  return memory + offset;
+}
+
+char* write_shared(int offset, int bytes, int thread, Site site) {
+  Cell& cell = cell_of(offset, bytes, site);
+  if (!settings.checks) return memory + offset;
+  const uint8_t part = halfwords(offset, bytes);
+  check_after_writes(cell, offset, part, thread, site, "written");
+  check_after_reads(cell, offset, part, thread, site);
+  stamp_write(cell, part, thread);
+  cell.write_site = site;
+  return memory + offset;
+}
+
+char* begin_shared_write(int offset, int thread, Site site) {
+  char* destination = write_shared(offset, kCellBytes, thread, site);
+  cells[offset / kCellBytes].copy_in_flight = true;
+  return destination;
+}
+
+void end_shared_write(int offset, int thread) {
+  Cell& cell = cells[offset / kCellBytes];
+  cell.copy_in_flight = false;
+  stamp_write(cell, 0xFF, thread);
+}
+
+}  // namespace emulator

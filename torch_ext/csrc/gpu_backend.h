@@ -1,0 +1,67 @@
+// The ops on a GPU. `Runtime` is torch's side of one: `device_index(tensor)`, a `Guard` that makes
+// that device the current one, `stream(index)` and `empty(like, sizes, type)`.
+#pragma once
+
+#include <cstdlib>
+#include <string_view>
+
+#include "error.h"
+#include "launch.h"
+#include "ops.h"
+
+namespace fmha {
+
+template <class Runtime>
+struct GpuBackend {
+  static constexpr DeviceKind kDevice = DeviceKind::gpu;
+  static constexpr auto empty = Runtime::empty;
+
+  static bool wants_validation(const Tensor& tensor) {
+    const char* variable = std::getenv("FMHA_VALIDATE");
+    const std::string_view setting = variable && *variable ? variable : "0";
+    FMHA_REQUIRE(setting == "0" || setting == "1", "FMHA_VALIDATE must be 0 or 1, got ", setting);
+    return setting == "1" && !gpu::is_capturing(OnDevice(tensor).stream);
+  }
+
+  static void prefill(PrefillParams params, const Tensor& q, const Tensor& out) {
+    const OnDevice current(q);
+    // Freeing these on return is safe: torch hands their memory only to later work on this stream.
+    std::vector<Tensor> scratch;
+    const auto new_scratch = [&](const std::vector<int64_t>& sizes, ScalarType type) {
+      return scratch.emplace_back(empty(q, sizes, type));
+    };
+
+    if (!Argument("q", q).is_aligned(kGpuAlignment)) {
+      const Tensor copy = new_scratch(sizes_of(q), q.scalar_type());
+      copy_into(copy, q);
+      params.q = Argument("q", copy).as_rows(params.q.type);
+    }
+    const bool out_in_place = Argument("out", out).is_aligned(kGpuAlignment);
+    const Tensor result = out_in_place ? out : new_scratch(sizes_of(out), out.scalar_type());
+    params.out = Argument("out", result).as_rows(params.out.type);
+
+    gpu::launch(params, current.device, current.stream,
+                [&](int64_t bytes) { return new_scratch({bytes}, ScalarType::Byte).data_ptr(); });
+    if (!out_in_place) copy_into(out, result);
+  }
+
+  static void append(const AppendParams& params, const Tensor& k) { gpu::launch(params, OnDevice(k).stream); }
+  static void merge(const MergeParams& params, const Tensor& outs) {
+    gpu::launch(params, OnDevice(outs).stream);
+  }
+
+  static std::string describe(Tensor tensor) { return gpu::describe(OnDevice(tensor).device); }
+
+ private:
+  struct OnDevice {
+    typename Runtime::Guard guard;
+    const Device& device;
+    Stream stream;
+
+    explicit OnDevice(const Tensor& tensor) : OnDevice(Runtime::device_index(tensor)) {}
+    explicit OnDevice(int index)
+        : guard(index), device(gpu::covered_device(index)), stream(Runtime::stream(index)) {}
+  };
+};
+
+}  // namespace fmha
