@@ -11,13 +11,9 @@ import torch
 import fmha
 from fmha.testing import assert_close
 from fmha.testing.batch import move
+from tools import emulator
 
-try:
-    from tools import emulator
-
-    EMULATED = tuple(emulator.TARGETS)
-except (ImportError, AttributeError):
-    EMULATED = ()
+EMULATED = tuple(emulator.TARGETS)
 
 
 def needs_gpu(count=1):

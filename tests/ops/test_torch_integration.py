@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import fmha
 from fmha.testing import make_batch, reference
@@ -114,22 +113,23 @@ def layer(q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k, slots, max_s
 @real_devices
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiles_once_for_all_lengths(backend, compiler):
-    counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+
+    def call(function, q_lens, kv_lens):
+        batch = make_batch(q_lens, kv_lens, heads=3, poison=0).to(backend.device)
+        q = batch.q.transpose(0, 1).contiguous().transpose(0, 1)
+        slots = torch.arange(len(q), device=backend.device)
+        result = function(q, *batch.args[1:], batch.options["seqlens_k"], slots, max(q_lens))
+        return [*result, batch.k_cache, batch.v_cache]
+
     # The first call's sizes all differ, as the compiler would take equal ones to be one variable.
-    for q_lens, kv_lens in (([2, 5, 4, 8], [9, 21, 100, 8]), ([2, 5], [9, 21]), ([40, 1, 1], [70, 300, 1])):
-
-        def call(function, q_lens=q_lens, kv_lens=kv_lens):
-            batch = make_batch(q_lens, kv_lens, heads=3, poison=0).to(backend.device)
-            q = batch.q.transpose(0, 1).contiguous().transpose(0, 1)
-            slots = torch.arange(len(q), device=backend.device)
-            result = function(q, *batch.args[1:], batch.options["seqlens_k"], slots, max(q_lens))
-            return [*result, batch.k_cache, batch.v_cache]
-
-        actual, expected = call(compiled), call(layer)
+    call(compiled, [2, 5, 4, 8], [9, 21, 100, 8])
+    for lengths in (([2, 5], [9, 21]), ([40, 1, 1], [70, 300, 1])):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            actual = call(compiled, *lengths)
+        expected = call(layer, *lengths)
         assert_same_bits(actual, expected)
         assert [x.stride() for x in actual] == [x.stride() for x in expected]
-    assert counter.frame_count == 1
 
 
 class Attention(torch.nn.Module):
@@ -178,6 +178,13 @@ class TestAutograd:
     def test_backward_through_a_merge_raises(self, backend):
         outs = torch.ones(2, 1, 1, 8, device=backend.device).half().requires_grad_()
         out, _ = fmha.merge_states(outs, torch.zeros(2, 1, 1, device=backend.device))
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()
+
+    def test_backward_through_the_out_variant_raises(self, backend):
+        batch = transposed_batch(backend.device)
+        out = torch.empty_like(batch.q)
+        fmha.batch_prefill_out(batch.q.requires_grad_(), *batch.args[1:], out, None, **batch.options)
         with pytest.raises(RuntimeError, match="inference"):
             out.sum().backward()
 

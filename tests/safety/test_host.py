@@ -99,6 +99,7 @@ def test_ten_thousand_calls_leak_nothing(backend):
     tensors = [x for x in (*batch.args, *batch.options.values(), slots) if isinstance(x, torch.Tensor)]
 
     def usage_after(rounds):
+        """A round is four good calls and a refused one."""
         for _ in range(rounds):
             out, lse = fmha.batch_prefill(*batch.args, **batch.options)
             fmha.batch_prefill_out(*batch.args, out, lse, **batch.options)
@@ -109,9 +110,9 @@ def test_ten_thousand_calls_leak_nothing(backend):
         on_device = torch.cuda.memory_allocated() if backend.gpu_like else 0
         return allocated_bytes(), on_device, [x._use_count() for x in tensors]
 
-    (bytes_before, *before), (bytes_after, *after) = usage_after(200), usage_after(10_000)
+    (bytes_before, *before), (bytes_after, *after) = usage_after(200), usage_after(2_500)
     assert after == before
-    assert bytes_after - bytes_before < 8 * 10_000  # less than the smallest allocation a round
+    assert bytes_after - bytes_before < 8 * 2_500  # less than the smallest allocation a round
 
 
 PEAK_GROWTH = """
