@@ -25,7 +25,8 @@ struct Matrices {
   float a[kRows][kDepth], b[kDepth][kColumns], product[kRows][kColumns];
 
   void multiply() {
-    using Row = float __attribute__((vector_size(kColumns * 4), aligned(4), may_alias));
+    typedef float Row __attribute__((vector_size(kColumns * 4), aligned(4), may_alias));
+    static_assert(sizeof(Row) == sizeof(product[0]));
     for (int row = 0; row < kRows; ++row) {
       Row sum = {};
       for (int k = 0; k < kDepth; ++k) sum += a[row][k] * *reinterpret_cast<const Row*>(b[k]);
