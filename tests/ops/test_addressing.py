@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fmha.testing import make_batch
+from tests.backends import EMULATED, REAL_GPU, on
 from tests.helpers import FP16, assert_rows, assert_same_bits, ramp, simple, strided
 
 MAP_NORESERVE = 0x4000  # Linux; `mmap` names it from Python 3.13
@@ -55,7 +56,7 @@ def test_strides_past_32_bits(backend, name, dim):
     strides = list(dense.stride())
     strides[dim] = 2**32 + 1024
     spread = reserve(backend, 2**32 + 2048).as_strided(dense.shape, strides).copy_(dense)
-    assert_same_bits(backend.run(batch, **{name: spread}), backend.run(batch))
+    assert_same_bits(backend.run(batch, **{name: spread}), backend.check(batch))
 
 
 @pytest.mark.parametrize("name", ["k_cache", "v_cache"])
@@ -68,7 +69,7 @@ def test_cache_across_a_4_gib_boundary(backend, name):
     start = -(memory.data_ptr() + before_boundary) % 2**32
     moved = memory[start : start + cache.nbytes].view(FP16).view(cache.shape).copy_(cache)
     assert moved.data_ptr() >> 32 != (moved.data_ptr() + cache.nbytes - 1) >> 32
-    assert_same_bits(backend.run(batch, **{name: moved}), backend.run(batch))
+    assert_same_bits(backend.run(batch, **{name: moved}), backend.check(batch))
 
 
 @pytest.mark.parametrize(("page_size", "kv_len"), [(3, 7), (544, 545), (7, 1000), (63, 1009), (65537, 9)])
@@ -86,14 +87,14 @@ class TestViewsGiveTheBitsOfDenseCopies:
     @pytest.mark.parametrize("layout", ["hnd", "fused", "interleaved"])
     def test_caches(self, backend, layout):
         dense, view = self.batch(), self.batch(layout=layout)
-        expected = backend.run(dense)
+        expected = backend.check(dense)
         assert_same_bits(backend.run(view), expected)
         assert_same_bits(backend.run(dense, v_cache=view.v_cache), expected)
 
     def test_pages_as_the_innermost_outer_dimension(self, backend):
         batch = self.batch()
         k_cache = batch.k_cache.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3)
-        assert_same_bits(backend.run(batch, k_cache=k_cache), backend.run(batch))
+        assert_same_bits(backend.run(batch, k_cache=k_cache), backend.check(batch))
 
     @pytest.mark.parametrize(
         "view",
@@ -107,19 +108,19 @@ class TestViewsGiveTheBitsOfDenseCopies:
     )
     def test_q(self, backend, view):
         batch = self.batch()
-        assert_same_bits(backend.run(batch, q=view(batch.q)), backend.run(batch))
+        assert_same_bits(backend.run(batch, q=view(batch.q)), backend.check(batch))
 
     @pytest.mark.parametrize("form", ["head", "request", "page", "token"])
     def test_descales_sinks_slopes_and_mask(self, backend, form):
         values = dict(sink_logits=torch.arange(4.0), alibi_slopes=torch.arange(8.0).view(2, 4) / 64)
         batch = self.batch(q_descale="request", k_descale=form, v_descale=form, mask_density=0.7, **values)
         views = {name: strided(x, 3) for name, x in batch.options.items() if isinstance(x, torch.Tensor)}
-        assert_same_bits(backend.run(batch, **views), backend.run(batch))
+        assert_same_bits(backend.run(batch, **views), backend.check(batch))
 
     def test_one_descale_expanded_per_request(self, backend):
         batch, one = self.batch(), torch.tensor(0.75)
         expanded = backend.run(batch, k_descale=one.expand(2, 2), v_descale=one.expand(2, 2))
-        assert_same_bits(expanded, backend.run(batch, k_descale=one, v_descale=one))
+        assert_same_bits(expanded, backend.check(batch, k_descale=one, v_descale=one))
 
 
 @pytest.mark.parametrize("table", ["block", "csr", "csr_seqlens"])
@@ -135,6 +136,7 @@ def test_each_index_tensor_has_its_own_dtype_and_stride(backend, table, change):
             assert_rows(backend.run(batch, **{name: change(tensor)})[0], [0.5, 1])
 
 
+@on("cpu", REAL_GPU, *(pytest.param(target, marks=pytest.mark.slow) for target in EMULATED))
 def test_more_requests_than_a_grid_has_rows(backend):
     """flashinfer 3125"""
     requests = 65536

@@ -77,7 +77,7 @@ def test_nan_in_a_live_slot_stays_in_its_request(backend, name, options):
 @pytest.mark.parametrize("q_len", [5, 70])
 def test_nan_in_a_q_row_stays_in_that_row(backend, q_len, options):
     batch = make_batch([q_len, 1], [150, 20], heads=2, kv_heads=1, causal=True, **options)
-    clean = backend.run(batch)
+    clean = backend.check(batch)
     batch.q[3, :, 9] = math.nan
     spoiled = backend.run(batch)
     assert spoiled[0][3].isnan().all()

@@ -33,7 +33,7 @@ def test_views_are_written_in_place(backend, num_splits):
     out_storage, lse_storage = nans(4, 76, 56, dtype=FP16), nans(76, 5)
     out, lse = out_storage[:, 1:75, 8:48].transpose(0, 1), lse_storage[1:75, :4].T
     backend.batch_prefill_out(*batch.args, out, lse, **batch.options)
-    assert_same_bits((out, lse), backend.run(batch))
+    assert_same_bits((out, lse), backend.check(batch))
     assert (~out_storage.isnan()).sum() == out.numel()
     assert (~lse_storage.isnan()).sum() == lse.numel()
 
@@ -43,7 +43,7 @@ def test_lse_is_optional(backend, num_splits):
     batch = make_batch([3], [200], padding_rows=1, num_splits=num_splits)
     out = nans(4, 4, 64, dtype=FP16)
     assert backend.batch_prefill_out(*batch.args, out, None, **batch.options) is None
-    assert_same_bits([out], backend.run(batch)[:1])
+    assert_same_bits([out], backend.check(batch)[:1])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)

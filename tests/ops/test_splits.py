@@ -72,7 +72,7 @@ def test_batch_mates_change_no_bit(backend, q_len, kv_len, options):
 )
 def test_page_placement_changes_no_bit(backend, placement):
     assert_same_bits(
-        backend.run(mixed_batch(num_splits=1, **placement)), backend.run(mixed_batch(num_splits=1))
+        backend.run(mixed_batch(num_splits=1, **placement)), backend.check(mixed_batch(num_splits=1))
     )
 
 

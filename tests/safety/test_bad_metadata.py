@@ -119,8 +119,7 @@ def test_validate_raises_what_the_cpu_would(backend, fault):
 @pytest.mark.parametrize("fault", REQUEST_FAULTS, ids=str)
 def test_a_gpu_spoils_only_the_faulty_request(backend, fault, options):
     good, bad = fault.batches(**options)
-    expected, actual = backend.run(good), backend.run(bad)
-    assert expected[0].isfinite().all()
+    expected, actual = backend.check(good), backend.run(bad)
     for b in range(len(Q_LENS)):
         rows = slice(*good.cu_seqlens_q[b : b + 2].tolist())
         all_nan = all(x.isnan().all() for x in rows_of(actual, rows))
