@@ -1,0 +1,87 @@
+"""One rank of test_distributed.py: `python -m ... FOLDER RANK RANKS` saves its result for every case."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fmha.distributed import context_parallel_prefill
+from fmha.testing import make_batch
+
+Q_LENS, KV_LENS = [30, 1, 0, 6, 4], [30, 41, 5, 19, 0]
+# Where each request's keys are cut. Runs start inside pages and among the sink tokens, and some are empty.
+CUTS = {
+    "two ranks": [[11, 2, 0, 19, 0]],
+    "two ranks, the first empty": [[0] * 5],
+    "three ranks": [[3, 2, 1, 0, 0], [17, 4, 5, 9, 0]],
+    "three ranks, the second empty": [[11, 2, 0, 7, 0]] * 2,
+}
+SINKS = dict(sink_logits=torch.linspace(-1, 3, 4))
+STREAMING = dict(causal=True, window_left=4, sink_tokens=5)
+SLOPES = torch.linspace(0.05, 0.5, 20).view(5, 4)
+CASES = {
+    "plain": {},
+    "causal": dict(causal=True),
+    "bf16": dict(causal=True, dtype=torch.bfloat16, **SINKS),
+    "window and cap": dict(window_left=6, window_right=3, logits_soft_cap=2.0),
+    "sink logits": dict(causal=True, **SINKS),
+    "sink tokens": STREAMING,
+    "given positions": dict(q_offsets=torch.tensor([-3, 20, 0, 40, 0]), **STREAMING),
+    "huge window": dict(window_left=2**62, sink_tokens=2**40),
+    "everything": dict(alibi_slopes=SLOPES, masked=True, table="csr", **STREAMING, **SINKS),
+}
+
+
+def run_of_keys(starts, stops, dtype=torch.float32, table="block", masked=False, **options):
+    """The batch that holds keys `starts[b]:stops[b]` of the same full problem."""
+    random = torch.Generator().manual_seed(0)
+    runs = [slice(*ends) for ends in zip(starts, stops, strict=True)]
+    k, v = (
+        torch.cat(
+            [torch.randn(n, 2, 64, generator=random)[run] for n, run in zip(KV_LENS, runs, strict=True)]
+        )
+        for _ in "kv"
+    )
+    if masked:
+        masks = [torch.rand(shape, generator=random) < 0.7 for shape in zip(Q_LENS, KV_LENS, strict=True)]
+        masks = [mask[:, run].flatten() for mask, run in zip(masks, runs, strict=True)]
+        options["custom_mask"] = torch.cat(masks)
+        options["mask_indptr"] = torch.tensor([0, *map(len, masks)]).cumsum(0)
+    lens = [run.stop - run.start for run in runs]
+    batch = make_batch(
+        Q_LENS, lens, kv_heads=2, page_size=4, dtype=dtype, table=table, k=k, v=v, padding_rows=2
+    )
+    return batch.replace(**options)
+
+
+def main(folder, rank, ranks):
+    store, limit = (folder / "store").as_uri(), timedelta(seconds=120)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=limit)
+    results = {}
+    for sharding, cuts in CUTS.items():
+        # With three processes, the two-rank cases run in a group that leaves out process 0.
+        members = list(range(ranks))[-len(cuts) - 1 :]
+        if len(members) <= len(cuts):
+            continue
+        group = dist.new_group(members) if len(members) < ranks else None
+        if rank not in members:
+            continue
+        starts, stops = [[0] * 5, *cuts, KV_LENS][members.index(rank) :][:2]
+        for case, options in CASES.items():
+            batch = run_of_keys(starts, stops, **options)
+            results[sharding, case] = context_parallel_prefill(
+                *batch.args,
+                key_starts=torch.tensor(starts),
+                total_seqlens_k=torch.tensor(KV_LENS, dtype=torch.int32),
+                group=group,
+                **batch.options,
+            )
+    torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

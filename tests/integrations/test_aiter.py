@@ -1,0 +1,95 @@
+import inspect
+
+import pytest
+import torch
+
+from fmha.compat.aiter import mha_batch_prefill_func
+from fmha.testing import assert_close, make_batch
+
+Q_LENS, KV_LENS = [5, 1, 20], [37, 16, 20]
+UNUSABLE = torch.full((4,), -7, dtype=torch.int32)
+
+
+def call(batch, **arguments):
+    kv_indptr = batch.options.get("kv_indptr", UNUSABLE)
+    indices = batch.page_table if batch.page_table.dim() == 1 else UNUSABLE
+    return mha_batch_prefill_func(*batch.args[:4], kv_indptr, indices, 20, 37, **arguments)
+
+
+def test_argument_order_is_aiters():
+    assert " ".join(inspect.signature(mha_batch_prefill_func).parameters) == (
+        "q k v cu_seqlens_q kv_indptr kv_page_indices max_seqlen_q max_seqlen_k dropout_p softmax_scale "
+        "logits_soft_cap causal window_size alibi_slopes deterministic return_lse return_attn_probs out "
+        "kv_last_page_lens block_table seqlen_k q_descale k_descale v_descale kv_block_descale sink_ptr "
+        "sink_size"
+    )
+
+
+@pytest.mark.parametrize("layout", ["nhd", "vectorized"])
+def test_every_score_option(layout):
+    sinks, slopes = torch.linspace(-1, 2, 4).bfloat16(), torch.linspace(0.1, 0.4, 4)
+    same_name = dict(softmax_scale=0.2, logits_soft_cap=4.0, alibi_slopes=slopes)
+    renamed = dict(window_left=6, window_right=2, sink_tokens=3, sink_logits=sinks.float())
+    batch = make_batch(Q_LENS, KV_LENS, kv_heads=2, layout=layout, table="csr", **same_name, **renamed)
+    result = call(
+        batch,
+        kv_last_page_lens=batch.options["kv_last_page_lens"],
+        window_size=(6, 2),
+        sink_ptr=sinks,
+        sink_size=3,
+        return_lse=True,
+        **same_name,
+    )
+    assert_close(result, *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+def test_token_pools_ignore_last_page_lens_and_index_padding(rank):
+    batch = make_batch(Q_LENS, KV_LENS, page_size=1, table="csr_tokens", table_slack=256, causal=True)
+    if rank == 3:
+        batch = batch.replace(k_cache=batch.k_cache[:, 0], v_cache=batch.v_cache[:, 0])
+    out = call(batch, causal=True, kv_last_page_lens=UNUSABLE[:3])
+    assert_close(out, *batch.args, **batch.options)
+
+
+def test_block_table_overrides_the_flat_table_and_out_is_filled():
+    batch = make_batch(Q_LENS, KV_LENS)
+    out = torch.full_like(batch.q, torch.nan)
+    result = call(
+        batch,
+        block_table=batch.page_table,
+        seqlen_k=batch.options["seqlens_k"],
+        kv_last_page_lens=UNUSABLE[:3],
+        out=out,
+        return_lse=True,
+    )
+    assert result[0] is out
+    assert_close(result, *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("form", ["tensor", "page"])
+def test_fp8_descales(form):
+    forms = dict(q_descale="tensor", k_descale=form, v_descale=form)
+    batch = make_batch(Q_LENS, KV_LENS, kv_heads=2, dtype=torch.float8_e4m3fnuz, table="csr", **forms)
+    descales = {name: batch.options[name] for name in forms}
+    if form == "page":
+        descales["kv_block_descale"] = torch.stack([descales.pop(f"{x}_descale")[:, 0] for x in "kv"], -1)
+    out = call(batch, kv_last_page_lens=batch.options["kv_last_page_lens"], **descales)
+    assert_close(out, *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (dict(dropout_p=0.1), NotImplementedError, "dropout_p"),
+        (dict(return_attn_probs=True), NotImplementedError, "return_attn_probs"),
+        (dict(window_size=(1, 2, 3)), ValueError, "window_size"),
+        (dict(block_table=UNUSABLE), ValueError, "seqlen_k"),
+        (dict(kv_block_descale=torch.ones(6, 4)), ValueError, r"\[P, Hk, 2\]"),
+        (dict(kv_block_descale=torch.ones(6, 4, 2), k_descale=torch.ones(1)), ValueError, "not both"),
+        ({}, Exception, "kv_last_page_lens"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        call(make_batch(Q_LENS, KV_LENS, table="csr"), **arguments)

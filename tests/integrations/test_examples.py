@@ -1,0 +1,62 @@
+import re
+import runpy
+import socket
+import sys
+
+import huggingface_hub
+import pytest
+
+from tests.helpers import ROOT
+from tests.integrations import hub
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    """Runs a script in this process, which saves importing torch and transformers again."""
+
+    def run(name, *args):
+        monkeypatch.setitem(sys.modules, "models", hub.models)
+        monkeypatch.setattr(sys, "argv", [name, *args])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def no_network(monkeypatch, tmp_path):
+    """An empty model cache, and a hub at a port of ours on which nothing listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/config.json"
+        monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda *_: url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        yield
+
+
+def assert_demo_matches_stock(output):
+    allowed = 1e-3 if hub.models.DEVICE == "cpu" else 1.0  # fp32 and bf16, on logits of up to about 40
+    assert float(re.search(r"logit difference from stock attention: (\S+)", output)[1]) < allowed
+    assert len(re.findall(r"Attention time.* \d+ ms", output)) == 2
+    assert len(set(re.findall(r"\[(\d+) tokens\]", output))) == 4
+
+
+def test_demo(run_example):
+    hub.require(hub.models.NAME)
+    output = run_example("demo.py", "--new-tokens", "6")
+    assert "Paris" in output
+    assert_demo_matches_stock(output)
+
+
+@pytest.mark.usefixtures("no_network")
+def test_demo_without_a_network(run_example):
+    output = run_example("demo.py", "--new-tokens", "4")
+    assert output.startswith("Cannot reach the model hub")
+    assert_demo_matches_stock(output)
+
+
+@pytest.mark.usefixtures("no_network")
+def test_speed_comparison(run_example):
+    output = run_example("generate_batch_speed.py", "--prompt-tokens", "90", "40", "--rounds", "1")
+    assert len(re.findall(r"\d\.\d\dx", output)) == 3
+    assert "Same tokens: True" in output or hub.models.DEVICE != "cpu"  # bf16 may flip a random model's token

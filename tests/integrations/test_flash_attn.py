@@ -1,0 +1,64 @@
+import inspect
+
+import pytest
+import torch
+
+from fmha.compat.flash_attn import flash_attn_varlen_func
+from fmha.testing import assert_close, make_batch
+
+Q_LENS, KV_LENS = [5, 0, 20], [37, 16, 9]
+CU_SEQLENS_K = torch.tensor([0, 37, 53, 62], dtype=torch.int32)
+
+
+def dense_batch(**options):
+    batch = make_batch(Q_LENS, KV_LENS, kv_heads=2, page_size=1, table="csr_tokens", shuffle=False, **options)
+    return batch, (batch.q, batch.k_cache[:, 0], batch.v_cache[:, 0], batch.cu_seqlens_q)
+
+
+def test_argument_order_is_flash_attns():
+    assert " ".join(inspect.signature(flash_attn_varlen_func).parameters) == (
+        "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p softmax_scale causal "
+        "window_size softcap alibi_slopes deterministic return_attn_probs block_table seqused_k"
+    )
+
+
+def test_dense_keys_with_every_score_option():
+    slopes = torch.linspace(0.1, 0.9, 12).view(3, 4)
+    batch, tensors = dense_batch(
+        softmax_scale=0.2, window_left=7, window_right=2, logits_soft_cap=3.0, alibi_slopes=slopes
+    )
+    out, lse, probabilities = flash_attn_varlen_func(
+        *tensors, CU_SEQLENS_K, 20, 37, 0.0, 0.2, False, (7, 2), 3.0, slopes, True, True
+    )
+    assert_close((out, lse), *batch.args, **batch.options)
+    assert probabilities.numel() == 0
+
+
+def test_seqused_k_shortens_dense_keys():
+    batch, tensors = dense_batch(causal=True)
+    used = torch.tensor([30, 0, 9], dtype=torch.int32)
+    out = flash_attn_varlen_func(*tensors, CU_SEQLENS_K, 20, 37, causal=True, seqused_k=used)
+    assert_close(out, *batch.args, **batch.options, seqlens_k=used)
+
+
+@pytest.mark.parametrize("lengths", ["cu_seqlens_k", "seqused_k"])
+def test_paged_keys(lengths):
+    batch = make_batch(Q_LENS, KV_LENS, kv_heads=2, causal=True)
+    starts, used = (CU_SEQLENS_K, None) if lengths == "cu_seqlens_k" else (None, CU_SEQLENS_K.diff())
+    out = flash_attn_varlen_func(
+        *batch.args[:4], starts, 20, 37, causal=True, block_table=batch.page_table, seqused_k=used
+    )
+    assert_close(out, *batch.args, **batch.options)
+
+
+def test_bad_arguments_are_named():
+    _, tensors = dense_batch()
+    paged = make_batch(Q_LENS, KV_LENS)
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        flash_attn_varlen_func(*tensors, CU_SEQLENS_K, 20, 37, dropout_p=0.1)
+    with pytest.raises(ValueError, match="cu_seqlens_k is needed"):
+        flash_attn_varlen_func(*tensors, None, 20, 37)
+    with pytest.raises(ValueError, match="without block_table, k must be"):
+        flash_attn_varlen_func(*paged.args[:4], CU_SEQLENS_K, 20, 37)
+    with pytest.raises(ValueError, match="cu_seqlens_k or seqused_k"):
+        flash_attn_varlen_func(*paged.args[:4], None, 20, 37, block_table=paged.page_table)

@@ -1,0 +1,182 @@
+"""Small random models, held to their own eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
+
+from fmha import ops
+from fmha.integrations.transformers import enable
+from tests.integrations.recording import Recording
+
+SIZES = dict(
+    vocab_size=100,
+    hidden_size=64,
+    intermediate_size=64,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    initializer_range=0.2,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=None,
+)
+GROUPED = dict(num_key_value_heads=2, head_dim=16)
+DECODERS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | dict(sliding_window=6),
+    "gemma2": GROUPED | dict(sliding_window=6, attn_logit_softcapping=0.5, tie_word_embeddings=False),
+    "gpt_oss": GROUPED | dict(sliding_window=6, num_local_experts=2, num_experts_per_tok=1),
+}
+PROMPTS = [[(7 * i + length) % 98 + 2 for i in range(length)] for length in (21, 3, 12)]
+every_decoder = pytest.mark.parametrize("kind", DECODERS)
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def pair(kind, auto=AutoModelForCausalLM, **settings):
+    """A model with eager attention, and a copy with ours."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | DECODERS.get(kind, {}) | settings)
+    stock = auto.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in stock.named_parameters():
+        if name.endswith("sinks"):
+            parameter.normal_(2, 1)  # large enough to matter
+    return stock, enable(copy.deepcopy(stock))
+
+
+def padded(side):
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, PROMPTS)), True, padding_side=side)
+    return dict(input_ids=ids, attention_mask=(ids != 0).long())
+
+
+def assert_near(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def generate_batch(model):
+    # Small pages and steps, so that prompts are cut into chunks and mixed with decoding.
+    batching = ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=8, return_logprobs=True)
+    greedy = GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1)
+    return list(model.generate_batch(PROMPTS, greedy, batching).values())
+
+
+@every_decoder
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+def test_forward(kind, padding):
+    stock, ours = pair(kind)
+    inputs = padded("left" if padding == "left" else "right")
+    if padding == "holes":
+        inputs["attention_mask"][:, 1::3] = 0
+    real = inputs["attention_mask"].bool()
+    if padding == "none":
+        real = torch.ones_like(inputs.pop("attention_mask"), dtype=torch.bool)
+    with Recording() if kind == "llama" and padding != "none" else torch.no_grad():  # it allows no host read
+        logits = ours(**inputs).logits
+    assert_near(logits[real], stock(**inputs).logits[real])
+
+
+@every_decoder
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_with_a_padded_batch(kind, cache):
+    settings = dict(max_new_tokens=8, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    stock, ours = (
+        model.generate(**padded("left"), **settings, cache_implementation=cache) for model in pair(kind)
+    )
+    assert torch.equal(ours.sequences, stock.sequences)
+    assert_near(ours.logits, stock.logits)
+
+
+@every_decoder
+def test_generate_batch_reads_the_pool_in_place(kind, monkeypatch):
+    pools, reads = [], []
+    build, attend = PagedAttentionCache.__init__, ops.batch_prefill
+
+    def note_pool(cache, *args, **kwargs):
+        build(cache, *args, **kwargs)
+        pools.append(cache.cache_tensor.untyped_storage().data_ptr())
+
+    def note_read(q, k, *args, **options):
+        reads.append((k.untyped_storage().data_ptr() in pools, k.numel() == q.numel() // 2))
+        return attend(q, k, *args, **options)
+
+    monkeypatch.setattr(PagedAttentionCache, "__init__", note_pool)
+    monkeypatch.setattr(ops, "batch_prefill", note_read)
+    stock, ours = pair(kind)
+    for prompt, result in zip(PROMPTS, generate_batch(ours), strict=True):
+        logits = stock(torch.tensor([prompt + result.generated_tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        best = logits.log_softmax(-1).max(-1)
+        assert len(result.generated_tokens) == 8
+        assert result.generated_tokens == best.indices.tolist()
+        assert_near(torch.tensor(result.logprobs), best.values)
+    assert any(in_pool for in_pool, _ in reads)
+    assert all(in_pool or only_new_keys for in_pool, only_new_keys in reads)
+
+
+def test_switching_back_restores_stock_generate_batch(monkeypatch):
+    _, model = pair("llama")
+    ours = [result.generated_tokens for result in generate_batch(model)]
+    model.set_attn_implementation("sdpa")
+    monkeypatch.delattr(ops, "batch_prefill")
+    assert [result.generated_tokens for result in generate_batch(model)] == ours
+
+
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_packed_prompts_do_not_see_each_other(with_lengths):
+    stock, ours = pair("gemma2")
+    starts = torch.tensor([0, 21, 24, 36], dtype=torch.int32)
+    logits = ours(
+        input_ids=torch.tensor([[token for prompt in PROMPTS for token in prompt]]),
+        position_ids=torch.cat([torch.arange(len(prompt)) for prompt in PROMPTS])[None],
+        use_cache=False,
+        **dict(cu_seq_lens_q=starts, cu_seq_lens_k=starts) if with_lengths else {},
+    ).logits
+    assert_near(logits, torch.cat([stock(torch.tensor([prompt])).logits for prompt in PROMPTS], 1))
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("bert", {}), ("modernbert", dict(local_attention=8))])
+def test_encoders(kind, settings):
+    stock, ours = pair(kind, AutoModel, **settings)
+    inputs = padded("right")
+    real = inputs["attention_mask"].bool()
+    assert_near(ours(**inputs).last_hidden_state[real], stock(**inputs).last_hidden_state[real])
+
+
+def test_cross_attention():
+    sizes = dict(d_model=64, encoder_layers=1, decoder_layers=1, decoder_attention_heads=4, init_std=0.2)
+    stock, ours = pair("bart", AutoModel, encoder_ffn_dim=64, decoder_ffn_dim=64, **sizes)
+    inputs = padded("right") | dict(decoder_input_ids=torch.arange(2, 17).view(3, 5))
+    assert_near(ours(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
+
+
+def test_autocast_is_as_accurate_as_stock():
+    stock, ours = pair("llama")
+    ids = torch.tensor(PROMPTS[:1])
+    exact = stock(ids).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        stock_error, our_error = ((model(ids).logits - exact).abs().max() for model in (stock, ours))
+    assert our_error <= 2 * stock_error
+
+
+def test_what_cannot_be_honoured_is_named(monkeypatch):
+    _, model = pair("llama", attention_dropout=0.1)
+    ids = torch.tensor(PROMPTS[:1])
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        model(ids, output_attentions=True)
+    with pytest.raises(NotImplementedError, match=r"attention_mask of torch\.float32"):
+        model(ids, attention_mask=torch.zeros(1, 1, 21, 21))
+    with pytest.raises(NotImplementedError, match="dropout"):
+        model.train()(ids)
+    with pytest.raises(NotImplementedError, match="BloomModel"):
+        pair("bloom", AutoModel)
+    with pytest.raises(TypeError, match="Linear"):
+        enable(torch.nn.Linear(1, 1))
+    monkeypatch.setattr("fmha.integrations.transformers.transformers.__version__", "5.28.0")
+    with pytest.raises(RuntimeError, match=r"5\.28\.0 is installed"):
+        enable(model)

@@ -1,0 +1,87 @@
+"""The attention function that transformers calls in each layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmha import ops
+from fmha._refusal import refuse
+
+from .masks import mask_options
+from .paged_cache import KEYWORD
+
+# What some models pass to change their scores. Other keywords are the model's own, passed to every layer.
+_UNSUPPORTED = ("position_bias", "head_mask", "indices", "block_indices", "sinks")
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """From `[B, heads, tokens, size]` to `[B, tokens, heads, size]`, and no attention weights."""
+    refuse(
+        dropout=dropout != 0,
+        output_attentions=kwargs.get("output_attentions"),
+        **{name: kwargs.get(name) is not None for name in _UNSUPPORTED},
+    )
+    if isinstance(sliding_window, int):  # a size that counts the row's own position
+        sliding_window = (sliding_window - 1, sliding_window - 1)
+    left, right = sliding_window or (-1, -1)
+    options = ops.Options(
+        softmax_scale=scaling,
+        causal=getattr(module, "is_causal", True) if is_causal is None else is_causal,
+        window_left=left,
+        window_right=right,
+        logits_soft_cap=softcap or 0.0,
+        sink_logits=None if s_aux is None else s_aux.float(),
+    )
+    batch, _, q_len, _ = query.shape
+    if "read_index" in kwargs and KEYWORD not in kwargs:
+        raise NotImplementedError("fmha does not support generate_batch with layers that share a KV cache")
+    if (cache := kwargs.get(KEYWORD)) is not None:
+        out = cache.attend(query, key, value, options)
+    else:
+        q, k, v = (_tokens_first(states) for states in (query, key, value))
+        if attention_mask is None and kwargs.get("cu_seq_lens_q") is not None:
+            out = _attend_packed(q, k, v, kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"], options)
+        else:
+            out = _attend_padded(q, k, v, attention_mask, options)
+    return out.unflatten(0, (batch, q_len)), None
+
+
+def _tokens_first(states: Tensor) -> Tensor:
+    device = states.device.type
+    if torch.is_autocast_enabled(device):  # rotary embedding leaves q and k in fp32
+        states = states.to(torch.get_autocast_dtype(device))
+    return (states if states.stride(-1) == 1 else states.contiguous()).transpose(1, 2)
+
+
+def _attend_padded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: ops.Options) -> Tensor:
+    """Each request's keys are one page, so a dense cache is read where it lies."""
+    batch, q_len, kv_len = len(q), q.shape[1], k.shape[1]
+    requests = torch.arange(batch + 1, device=q.device)
+    options = options | mask_options(mask, batch, q_len, kv_len)
+    options |= ops.Options(
+        seqlens_k=requests.new_full((batch,), kv_len), max_seqlen_q=q_len, max_seqlen_k=kv_len
+    )
+    return ops.batch_prefill(q.flatten(0, 1), k, v, requests * q_len, requests[:-1, None], **options)[0]
+
+
+def _attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, options: ops.Options
+) -> Tensor:
+    """Requests lie end to end; each key is one page."""
+    q, k, v = (states.flatten(0, 1) for states in (q, k, v))
+    table = torch.arange(len(k), device=k.device)
+    return ops.batch_prefill(q, k, v, cu_seqlens_q, table, **options | ops.Options(kv_indptr=cu_seqlens_k))[0]

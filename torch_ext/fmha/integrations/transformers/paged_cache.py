@@ -1,0 +1,105 @@
+"""Reads `generate_batch`'s paged cache in place.
+
+The stock `PagedAttentionCache.update` gathers every request's keys and values into a new tensor, in each
+layer and step. For our models it only hands the pool to the attention function, which writes and reads it.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.generation.continuous_batching.cache_allocators import (
+    FullAttentionCacheAllocator,
+    SlidingAttentionCacheAllocator,
+)
+
+from fmha import ops
+
+KEYWORD = "fmha_cache"
+
+
+@dataclass
+class LayerCache:
+    """One layer's pool of one-token pages, and this step's slots in it."""
+
+    new_key: Tensor
+    new_value: Tensor
+    k_pool: Tensor
+    v_pool: Tensor
+    read_slots: Tensor  # empty if no request has earlier keys
+    write_slots: Tensor
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    hints: ops.Options
+    is_ring: bool
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: ops.Options) -> Tensor:
+        if key is not self.new_key or value is not self.new_value:
+            raise NotImplementedError(
+                "fmha does not support generate_batch for a model that changes K or V after caching them"
+            )
+        q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
+        options = options | self.hints
+        if self.is_ring:
+            out = self._attend_ring(q, k, v, options)
+            ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
+            return out
+        ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
+        table = self.read_slots if len(self.read_slots) else self.write_slots
+        options["kv_indptr"] = self.cu_seqlens_k
+        return ops.batch_prefill(q, self.k_pool, self.v_pool, self.cu_seqlens_q, table, **options)[0]
+
+    def _attend_ring(self, q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> Tensor:
+        """A sliding layer's new keys will overwrite ones still needed, so old and new are read apart."""
+        cu_seqlens_q = self.cu_seqlens_q
+        in_order = torch.arange(len(k), device=k.device)
+        options["kv_indptr"] = cu_seqlens_q
+        new = ops.batch_prefill(q, k, v, cu_seqlens_q, in_order, **options)
+        if not len(self.read_slots):
+            return new[0]
+        # Each request's read slots end with one placeholder for each new key.
+        old_lens = self.cu_seqlens_k.diff() - cu_seqlens_q.diff()
+        options |= ops.Options(
+            kv_indptr=self.cu_seqlens_k, seqlens_k=old_lens, q_offsets=old_lens, sink_logits=None
+        )
+        old = ops.batch_prefill(q, self.k_pool, self.v_pool, cu_seqlens_q, self.read_slots, **options)
+        outs, lses = zip(new, old, strict=True)
+        return ops.merge_states(torch.stack(outs), torch.stack(lses))[0]
+
+
+@functools.cache
+def defer_updates_for(implementation: str) -> None:
+    """Wraps `PagedAttentionCache.update`, once. Models with another attention keep the stock behaviour."""
+    stock_update = PagedAttentionCache.update
+
+    @torch.compiler.disable
+    def update(
+        self: PagedAttentionCache, key: Tensor, value: Tensor, layer_idx: int, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        if self.config._attn_implementation != implementation:
+            return stock_update(self, key, value, layer_idx, kwargs)
+        allocator = self.layer_to_allocator[layer_idx]
+        if type(allocator) not in (FullAttentionCacheAllocator, SlidingAttentionCacheAllocator):
+            kwargs[KEYWORD] = None  # latents, which the model must gather to expand them
+            return stock_update(self, key, value, layer_idx, kwargs)
+        k_pool, v_pool = allocator._kv_token_views[layer_idx]  # type: ignore[attr-defined]
+        kwargs[KEYWORD] = LayerCache(
+            new_key=key,
+            new_value=value,
+            k_pool=k_pool[: len(v_pool)],  # both views run to the end of one buffer, and V starts later
+            v_pool=v_pool,
+            read_slots=kwargs["read_index"][allocator.index],
+            write_slots=kwargs["write_index"][allocator.index],
+            cu_seqlens_q=kwargs["cu_seq_lens_q"],
+            cu_seqlens_k=kwargs["cu_seq_lens_k"][allocator.layer_type],
+            hints=ops.Options(
+                max_seqlen_q=kwargs["max_length_q"], max_seqlen_k=kwargs["max_length_k"][allocator.layer_type]
+            ),
+            is_ring=isinstance(allocator, SlidingAttentionCacheAllocator),
+        )
+        return key, value
+
+    PagedAttentionCache.update = update  # type: ignore[method-assign]
