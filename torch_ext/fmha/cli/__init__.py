@@ -11,6 +11,7 @@ COMMANDS = [
     "unpack",
     "doctor",
     "replay",
+    "bench",
 ]
 
 EXIT_BAD_INPUT = 2  # as argparse does; 1 is left for a check that ran and failed

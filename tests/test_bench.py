@@ -1,0 +1,134 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend
+
+import fmha
+from fmha.bench import cpu_peers, gpu_peers, timing
+from fmha.bench.measure import measure
+from fmha.bench.routes import OURS, Call, Route
+from fmha.bench.workloads import Shape, Workload, parse_requests
+from fmha.cli import main
+from fmha.testing import reference
+from tests.backends import needs_gpu
+
+CPU = torch.device("cpu")
+SMALL = ["--heads=4", "--kv-heads=2", "--head-dim=64", "--rounds=2"]
+MIXED = Workload("mixed", ((20, 20), (3, 37), (3, 37), (1, 9)), Shape(6, 2, 32, 5, torch.float32))
+
+
+@pytest.fixture
+def fixed_ceilings(monkeypatch):
+    monkeypatch.setattr(timing, "measure_ceilings", lambda *_: timing.Ceilings(1e11, 1e10, 2e10))
+
+
+def ignore(_):
+    pass
+
+
+def test_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
+    assert main(["bench", "2x8:8,1:40", "3:20", "--device=cpu", *SMALL, *files]) == 0
+    printed = capsys.readouterr()
+    run = json.loads((tmp_path / "run.json").read_text())
+    first, second = run["workloads"]
+    assert first["requests"] == [[8, 8], [8, 8], [1, 40]]
+    assert first["flops"] == 4 * (36 + 36 + 40) * 4 * 64
+    assert len(first["fmha"]["samples"]) == 2
+    assert first["left_out"] == {}
+    assert first["speedup"] == first["peers"][0]["seconds"] / min(first["fmha"]["samples"])
+    assert run["mean_speedup"] == pytest.approx((first["speedup"] * second["speedup"]) ** 0.5)
+    assert min(run["ceilings_per_second"].values()) > 0
+    assert f"{first['speedup']:.2f}x" in printed.out
+    assert "3:20" in printed.err
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu())])
+def test_times_peers_on_a_gpu(device, tmp_path):
+    assert (
+        main(["bench", "2x64:64", "2x4:300", "--device", device, *SMALL, "--json", str(tmp_path / "a")]) == 0
+    )
+    for workload in json.loads((tmp_path / "a").read_text())["workloads"]:
+        assert "torch flash" in [peer["peer"] for peer in workload["peers"]], workload["left_out"]
+
+
+def test_overwrites_only_when_asked(tmp_path, capsys, fixed_ceilings):
+    path = tmp_path / "run.json"
+    path.write_text("precious")
+    command = ["bench", "1:1", "--device=cpu", *SMALL, "--json", str(path)]
+    assert main(command) == 2
+    assert "--force" in capsys.readouterr().err
+    assert path.read_text() == "precious"
+    assert main([*command, "--force"]) == 0
+    assert json.loads(path.read_text())["workloads"][0]["name"] == "1:1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["prefil"], "nor one of prefill, chunk"),
+        (["9:4"], "1 <= Q <= KV"),
+        (["0x1:1"], "COUNT >= 1"),
+        (["--heads=3", "--kv-heads=2"], "heads 3/2"),
+        (["--head-dim=12"], "multiple of 8"),
+        (["--device=tpu"], "no device 'tpu'"),
+        (["--plot=run.txt"], "must end in .png"),
+        (["--json=missing/run.json"], "cannot be written"),
+        (["--json=run.svg", "--plot=run.svg"], "both name"),
+    ],
+)
+def test_bad_input_is_one_line_that_names_the_cause(arguments, cause, capsys):
+    assert main(["bench", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_wrong_fmha_fails_the_run(monkeypatch, capsys, fixed_ceilings):
+    right = fmha.batch_prefill
+    monkeypatch.setattr(fmha, "batch_prefill", lambda *args, **options: (right(*args, **options)[0] * 1.5,))
+    assert main(["bench", "4:40", "--device=cpu", *SMALL]) == 1
+    assert "output is wrong" in capsys.readouterr().err
+
+
+def test_a_wrong_or_failing_peer_is_named_and_not_timed():
+    def refuse(workload, batch):
+        raise NotImplementedError("no such page size")
+
+    wrong = Route("wrong", "q", lambda workload, batch: Call(lambda: batch.q))
+    result = measure(
+        MIXED, [wrong, Route("fussy", "paged", refuse), replace(OURS, peer="twin")], CPU, 2, ignore
+    )
+    assert [peer.peer for peer in result.peers] == ["twin"]
+    assert "differs from fmha" in result.failures["wrong (q)"]
+    assert "no such page size" in result.failures["fussy (paged)"]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_peers_compute_the_workload(causal):
+    workload = replace(MIXED, shape=replace(MIXED.shape, causal=causal))
+    batch = workload.make_batch()
+    calls = [route.prepare(workload, batch) for route in cpu_peers.routes(workload)]
+    calls.append(gpu_peers.sdpa(workload, batch, SDPBackend.MATH))
+    for call in calls:
+        torch.testing.assert_close(
+            call.as_rows(call.run()), reference(*batch.args, **batch.options)[0].float()
+        )
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("requests", [MIXED.requests, MIXED.requests[1:]], ids=["end to end", "batched"])
+def test_flex_attention_masks_are_right(requests, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    workload = replace(MIXED, requests=requests)
+    batch = workload.make_batch()
+    call = gpu_peers.flex(workload, batch)
+    torch.testing.assert_close(call.as_rows(call.run()), reference(*batch.args, **batch.options)[0].float())
+
+
+def test_a_gpu_gets_more_requests_only_of_the_small_workloads():
+    assert parse_requests("decode", on_gpu=False) == ((1, 2048),) * 16
+    assert parse_requests("decode", on_gpu=True) == ((1, 2048),) * 128
+    assert parse_requests("mixed", on_gpu=True) == parse_requests("2048:2048,63x1:8192", on_gpu=True)

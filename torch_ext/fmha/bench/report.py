@@ -1,0 +1,152 @@
+"""A run's figures as a Markdown table, JSON or a plot."""
+
+import json
+import platform
+import re
+from dataclasses import asdict, dataclass
+from io import BytesIO
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+from .measure import Result, Timing
+from .timing import Ceilings
+from .workloads import Shape
+
+
+def describe_machine(device: torch.device) -> str:
+    if device.type == "cpu":
+        info = Path("/proc/cpuinfo")
+        models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+        name = f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads"
+    else:
+        name = torch.cuda.get_device_name(device)
+    kernel = torch.ops.fmha.describe_backend(torch.empty(1, device=device))
+    return f"{name}; kernel {kernel}; torch {torch.__version__}"
+
+
+@dataclass
+class Report:
+    machine: str
+    device: torch.device
+    shape: Shape
+    ceilings: Ceilings
+    results: list[Result]
+
+    @property
+    def mean_speedup(self) -> float | None:
+        speedups = [result.speedup for result in self.results if result.speedup]
+        return geometric_mean(speedups) if speedups else None
+
+    def table(self) -> str:
+        unit, scale = self._unit
+        peers = self._peer_names
+        header = [
+            "workload",
+            "fmha ms",
+            unit,
+            "of matmul",
+            "of memory",
+            *(f"{name} ms" for name in peers),
+            "speed-up",
+        ]
+        rows = [header]
+        for result in self.results:
+            times = {peer.peer: f"{peer.seconds * 1e3:.3f} ({peer.variant})" for peer in result.peers}
+            rows.append(
+                [
+                    result.workload.name,
+                    f"{result.ours.seconds * 1e3:.3f}",
+                    f"{result.workload.flops / result.ours.seconds / scale:.1f}",
+                    *(f"{share:.0%}" for share in self._shares(result)),
+                    *(times.get(name, "-") for name in peers),
+                    f"{result.speedup:.2f}x" if result.speedup else "-",
+                ]
+            )
+        lines = [self.machine, str(self.shape), self._ceilings_line(), "", *_markdown(rows), ""]
+        if self.mean_speedup:
+            lines.append(f"Geometric mean speed-up over the fastest peer: {self.mean_speedup:.2f}x")
+        for result in self.results:
+            lines += [
+                f"{result.workload.name}: left out {name}: {why}" for name, why in result.failures.items()
+            ]
+        return "\n".join(lines)
+
+    def json(self) -> str:
+        def timing(timing: Timing) -> dict:
+            return asdict(timing) | {"seconds": timing.seconds}
+
+        workloads = [
+            {
+                "name": result.workload.name,
+                "requests": result.workload.requests,
+                "flops": result.workload.flops,
+                "least_bytes": result.workload.least_bytes,
+                "fmha": timing(result.ours),
+                "peers": [timing(peer) for peer in result.peers],
+                "left_out": result.failures,
+                "speedup": result.speedup,
+                **dict(zip(("share_of_matmul", "share_of_memory"), self._shares(result), strict=True)),
+            }
+            for result in self.results
+        ]
+        fields = {
+            "machine": self.machine,
+            "shape": vars(self.shape) | {"dtype": str(self.shape.dtype).removeprefix("torch.")},
+            "ceilings_per_second": asdict(self.ceilings),
+            "workloads": workloads,
+            "mean_speedup": self.mean_speedup,
+        }
+        return json.dumps(fields, indent=1) + "\n"
+
+    def plot(self, file_format: str) -> bytes:
+        from matplotlib.figure import Figure
+
+        unit, scale = self._unit
+        names = ["fmha", *self._peer_names]
+        figure = Figure(figsize=(max(8, 1.3 * len(self.results)), 4.5), layout="constrained")
+        axes = figure.subplots()
+        width = 0.8 / len(names)
+        for column, name in enumerate(names):
+            bars = [
+                (index - 0.4 + (column + 0.5) * width, result.workload.flops / timing.seconds / scale)
+                for index, result in enumerate(self.results)
+                for timing in (result.ours, *result.peers)
+                if timing.peer == name
+            ]
+            axes.bar([x for x, _ in bars], [height for _, height in bars], width, label=name)
+        axes.axhline(self.ceilings.matmul_flops / scale, color="gray", linestyle="--", label="matmul")
+        axes.set_xticks(range(len(self.results)), [result.workload.name for result in self.results])
+        axes.set_ylabel(unit)
+        axes.set_title(f"{self.machine}\n{self.shape}", fontsize="medium")
+        figure.legend(loc="outside right upper")
+        figure.savefig(image := BytesIO(), format=file_format)
+        return image.getvalue()
+
+    @property
+    def _unit(self) -> tuple[str, float]:
+        return ("GFLOP/s", 1e9) if self.device.type == "cpu" else ("TFLOP/s", 1e12)
+
+    @property
+    def _peer_names(self) -> list[str]:
+        return list(dict.fromkeys(peer.peer for result in self.results for peer in result.peers))
+
+    def _shares(self, result: Result) -> tuple[float, float]:
+        return (
+            result.workload.flops / result.ours.seconds / self.ceilings.matmul_flops,
+            result.workload.least_bytes / result.ours.seconds / self.ceilings.memory_bytes,
+        )
+
+    def _ceilings_line(self) -> str:
+        unit, scale = self._unit
+        matmul = f"matmul {self.ceilings.matmul_flops / scale:.0f} {unit}"
+        if self.device.type == "cpu" and self.shape.dtype != torch.float32:
+            matmul += f" in fp32 ({self.ceilings.dtype_matmul_flops / scale:.0f} in 16 bits)"
+        return f"Ceilings: {matmul}, memory {self.ceilings.memory_bytes / 1e9:.1f} GB/s"
+
+
+def _markdown(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *body = ([cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows)
+    return [f"| {' | '.join(row)} |" for row in (header, ["-" * width for width in widths], *body)]

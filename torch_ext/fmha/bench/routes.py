@@ -1,0 +1,51 @@
+"""A route is one way to compute a workload. This file has ours, and what the peers' routes share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fmha
+from fmha.testing import Batch
+
+from .workloads import Workload
+
+
+@dataclass(frozen=True)
+class Call:
+    """Only `run` is timed. `as_rows` turns its result into `[T, Hq, D]` for the check."""
+
+    run: Callable[[], Any]
+    as_rows: Callable[[Any], Tensor] = lambda out: out
+
+
+@dataclass(frozen=True)
+class Route:
+    """Routes of one `peer` compete, and the fastest stands for it. `prepare` is not timed."""
+
+    peer: str
+    variant: str
+    prepare: Callable[[Workload, Batch], Call]
+
+
+def _prepare_ours(workload: Workload, batch: Batch) -> Call:
+    return Call(lambda: fmha.batch_prefill(*batch.args, **batch.options), lambda result: result[0])
+
+
+OURS = Route("fmha", "paged", _prepare_ours)
+
+
+def pages_of_requests(workload: Workload, batch: Batch) -> list[Tensor]:
+    counts = [-(-kv_len // workload.shape.page_size) for kv_len in workload.kv_lens]
+    return [row[:count] for row, count in zip(batch.page_table, counts, strict=True)]
+
+
+def gather(cache: Tensor, pages: Tensor, kv_len: int) -> Tensor:
+    """One request's keys or values as `[kv_len, Hk, D]`."""
+    return cache.index_select(0, pages).flatten(0, 1)[:kv_len]
+
+
+def causal_bias(q_len: int, kv_len: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((q_len, kv_len), -torch.inf, dtype=dtype, device=device).triu_(kv_len - q_len + 1)

@@ -1,0 +1,151 @@
+"""`fmha bench`: time the op beside its peers."""
+
+import argparse
+import os
+import sys
+from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import fmha
+
+if TYPE_CHECKING:
+    from fmha.bench.report import Report
+    from fmha.bench.workloads import Workload
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "time the op beside its peers, checking every output"
+    parser = subparsers.add_parser("bench", help=summary, description=summary)
+    add = parser.add_argument
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="prefill, chunk, ragged, speculate, decode (the default, and on a GPU also prefill-4k, "
+        "prefill-16k, long, mixed), or your own [COUNTx]Q:KV terms, as in 2048:2048,63x1:8192",
+    )
+    add("--heads", type=_positive, default=32, metavar="N", help="query heads (default: 32)")
+    add("--kv-heads", type=_positive, default=8, metavar="N", help="(default: 8)")
+    add("--head-dim", type=_positive, default=128, metavar="N", help="(default: 128)")
+    add("--page-size", type=_positive, default=16, metavar="N", help="(default: 16)")
+    add("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
+    add("--no-causal", action="store_true", help="let every row see every key")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--threads", type=_positive, metavar="N", help="on a CPU (default: torch's count)")
+    add("--rounds", type=_positive, default=10, metavar="N", help="samples of each route (default: 10)")
+    add("--json", type=Path, metavar="FILE", help="also write every sample here")
+    add("--plot", type=Path, metavar="FILE", help="also draw a chart: .png, .svg or .pdf")
+    add("--force", action="store_true", help="overwrite those files if they exist")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from fmha.bench.measure import WrongOutput
+
+    device = _choose_device(args)
+    _check_outputs(args)
+    workloads = _choose_workloads(args, device)
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    try:
+        with torch.no_grad(), nullcontext() if device.type == "cpu" else torch.cuda.device(device):
+            report = _measure_all(workloads, device, args.rounds)
+    except WrongOutput as error:
+        print(f"fmha bench: fmha's output is wrong: {error}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:  # such as too little memory for these shapes
+        raise ValueError(str(error)) from error
+    print(report.table())
+    mode = "wb" if args.force else "xb"
+    if args.json:
+        with args.json.open(mode) as file:
+            file.write(report.json().encode())
+    if args.plot:
+        image = report.plot(args.plot.suffix[1:])
+        with args.plot.open(mode) as file:
+            file.write(image)
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^31 - 1")
+    return int(text)
+
+
+def _choose_device(args: argparse.Namespace) -> torch.device:
+    gpus = torch.cuda.device_count()
+    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    name = args.device or ("cuda" if gpus else "cpu")
+    if name not in present:
+        raise ValueError(f"no device {name!r} here; there is {', '.join(present)}")
+    if args.threads and name != "cpu":
+        raise ValueError(f"--threads is for --device cpu, but the device is {name}")
+    return torch.device(name)
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before the run, so that a slip does not cost its results."""
+    if args.plot and args.plot.suffix not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot {args.plot} must end in {', '.join(_PLOT_SUFFIXES)}")
+    if args.plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if args.plot and args.json and args.plot.resolve() == args.json.resolve():
+        raise ValueError(f"--json and --plot both name {args.json}")
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder")
+        if os.path.lexists(path) and not args.force:
+            raise ValueError(f"{path} exists; --force overwrites it")
+        if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise ValueError(f"{path} cannot be written: its folder is missing or it is read-only")
+
+
+def _choose_workloads(args: argparse.Namespace, device: torch.device) -> list["Workload"]:
+    from fmha.bench.workloads import Shape, Workload, default_names, parse_requests
+
+    on_gpu = device.type != "cpu"
+    shape = Shape(
+        args.heads, args.kv_heads, args.head_dim, args.page_size, _DTYPES[args.dtype], not args.no_causal
+    )
+    try:  # the op is the judge of shapes, and one token is enough to ask it
+        probe = Workload("probe", ((1, 1),), shape).make_batch().to(device)
+        fmha.batch_prefill(*probe.args, **probe.options)
+    except RuntimeError as error:
+        raise ValueError(f"cannot run {shape}: {error}") from error
+    return [
+        Workload(name, parse_requests(name, on_gpu), shape)
+        for name in args.workloads or default_names(on_gpu)
+    ]
+
+
+def _measure_all(workloads: list["Workload"], device: torch.device, rounds: int) -> "Report":
+    from tqdm import tqdm
+
+    from fmha.bench import cpu_peers, gpu_peers, timing
+    from fmha.bench.measure import measure
+    from fmha.bench.report import Report, describe_machine
+
+    find_peers = cpu_peers.routes if device.type == "cpu" else gpu_peers.routes
+    shape, results = workloads[0].shape, []
+    with tqdm(total=len(workloads) + 2, desc="ceilings", leave=False, unit="step") as bar:
+        # A log gets a line of progress per workload, and only a terminal gets every step.
+        def show(step: str) -> None:
+            bar.set_postfix_str(step, refresh=sys.stderr.isatty())
+
+        ceilings = timing.measure_ceilings(device, shape.dtype, rounds)
+        for workload in workloads:
+            bar.update()
+            bar.set_description(workload.name)
+            results.append(measure(workload, find_peers(workload), device, rounds, show))
+        bar.update()
+        bar.set_description("ceilings again")  # one busy moment must not flatter every share
+        ceilings = ceilings.best(timing.measure_ceilings(device, shape.dtype, rounds))
+    return Report(describe_machine(device), device, shape, ceilings, results)
