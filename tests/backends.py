@@ -14,8 +14,15 @@ from fmha.testing.batch import move
 from tools import emulator
 
 EMULATED = tuple(emulator.TARGETS)
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-REAL_GPU = pytest.param("gpu", marks=NEEDS_GPU)
+
+
+def needs_gpu(count=1):
+    """The marks of a test that runs on real GPUs."""
+    missing = torch.cuda.device_count() < count
+    return [pytest.mark.gpu, pytest.mark.skipif(missing, reason=f"needs {count} GPU(s)")]
+
+
+REAL_GPU = pytest.param("gpu", marks=needs_gpu())
 GPU_LIKE = (*EMULATED, REAL_GPU)
 ALL = ("cpu", *GPU_LIKE)
 

@@ -5,10 +5,10 @@ import torch
 
 import fmha
 from fmha.testing import assert_close, make_batch
-from tests.backends import NEEDS_GPU
+from tests.backends import needs_gpu
 from tests.helpers import assert_same_bits
 
-pytestmark = NEEDS_GPU
+pytestmark = needs_gpu()
 split_modes = pytest.mark.parametrize("num_splits", [0, 1, 4])
 
 
