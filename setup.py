@@ -71,7 +71,9 @@ def cuda_targets() -> list[str]:
         "TORCH_CUDA_ARCH_LIST", wanted, supported, "compute capability 8.0 and later"
     ):
         number = entry.removesuffix("+PTX").replace(".", "")
-        targets += [f"sm_{number}", f"compute_{number}"] if entry.endswith("+PTX") else [f"sm_{number}"]
+        targets.append("sm_90a" if number == "90" else f"sm_{number}")  # the same GPUs, with wgmma
+        if entry.endswith("+PTX"):
+            targets.append(f"compute_{number}")
     return list(dict.fromkeys(targets))
 
 

@@ -27,7 +27,7 @@ void launch_bucket(int bucket, const AttentionLaunch& launch) {
 
 }  // namespace
 
-const Device& covered_device(int index) {
+Device covered_device(int index) {
   static std::mutex mutex;
   static std::map<int, Device> devices;
   const std::lock_guard lock(mutex);
@@ -41,8 +41,10 @@ const Device& covered_device(int index) {
 
 std::string describe(const Device& device) {
   constexpr const char* kKernels[] = {"the gfx942 kernels (MFMA 32x32x8)",
-                                      "the gfx950 kernels (MFMA 32x32x16)", "the mma.sync kernels"};
-  return std::string(kKernels[int(*device.target)]) + " on " + device.name;
+                                      "the gfx950 kernels (MFMA 32x32x16)", "the mma.sync kernels",
+                                      "the mma.sync kernels"};
+  return std::string(kKernels[int(*device.target)]) + (device.uses_wgmma ? " and the wgmma kernel" : "") +
+         " on " + device.name;
 }
 
 bool is_capturing(Stream stream) { return isa::is_capturing(stream); }

@@ -10,7 +10,7 @@
 namespace fmha::gpu {
 
 // `index` must be the current device. Throws, with the command to rebuild, if no kernel runs on it.
-const Device& covered_device(int index);
+Device covered_device(int index);
 
 std::string describe(const Device& device);
 

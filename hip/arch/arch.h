@@ -20,3 +20,7 @@
 #else
 #include "arch/gfx942.h"
 #endif
+
+#if defined(FMHA_ISA_SM90A)
+#include "arch/sm_90a.h"
+#endif

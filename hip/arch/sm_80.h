@@ -1,40 +1,18 @@
-// NVIDIA: mma.sync 16x8x16, cp.async, and V transposed by ldmatrix. Four lanes share a query row.
+// NVIDIA: mma.sync 16x8x16, cp.async, and V transposed by ldmatrix.
 #pragma once
 
+#include "arch/mma_layout.h"
 #include "arch/queries.h"
 
 namespace fmha {
 
-template <int kRowBlocks, int kColumnBlocks>
-struct MmaAccumulators {
-  static constexpr int kRows = 2 * kRowBlocks, kColumns = 2 * kColumnBlocks;
-  float block[kRowBlocks][kColumnBlocks][4] = {};  // 16 x 8 each
-
-  FMHA_DEVICE float get(int row, int column) const {
-    return block[row / 2][column / 2][row % 2 * 2 + column % 2];
-  }
-  FMHA_DEVICE void set(int row, int column, float value) {
-    block[row / 2][column / 2][row % 2 * 2 + column % 2] = value;
-  }
-};
-
 template <class Tile>
-struct Arch {
-  static constexpr int kLanesPerRow = 4, kChannelRun = 2;
-  static constexpr int kQueryChunks = Tile::kPanels;
-  static constexpr int kRowBlocks = Tile::kWaveRows / 16;
-  static_assert(Tile::kPanelChunks == kLanesPerRow);
-
-  using Scores = MmaAccumulators<kRowBlocks, Tile::kStepKeys / 8>;
-  using Output = MmaAccumulators<kRowBlocks, Tile::kHeadSize / 8>;
+struct Arch : MmaLayout<Tile> {
+  using Layout = MmaLayout<Tile>;
+  using Layout::kQueryChunks, Layout::kRowBlocks, Layout::part_of;
+  using typename Layout::Output;
+  using typename Layout::Scores;
   using Queries = QueryOperands<Tile, kQueryChunks * 2 * kRowBlocks>;
-
-  static FMHA_DEVICE int row_of(uint32_t lane, int row) { return row * 8 + lane / 4; }
-  static FMHA_DEVICE int part_of(uint32_t lane) { return lane % 4; }
-  static FMHA_DEVICE int key_of(uint32_t lane, int column) {
-    return column / 2 * 8 + lane % 4 * 2 + column % 2;
-  }
-  static FMHA_DEVICE int channel_of(uint32_t lane, int column) { return key_of(lane, column); }
 
   // A dot product may take its channels in any order, as long as Q and K agree. So each lane feeds
   // one whole chunk of both to two instructions, and neither needs ldmatrix.
@@ -80,10 +58,7 @@ struct Arch {
     for (int key = 0; key < Tile::kStepKeys; key += 16) {
       Words<4> weights[kRowBlocks];
       FMHA_UNROLL
-      for (int i = 0; i < 4 * kRowBlocks; ++i) {
-        const int row = i / 4 * 2 + i % 2, column = key / 4 + (i & 2);
-        weights[i / 4].word[i % 4] = pack(p.get(row, column), p.get(row, column + 1));
-      }
+      for (int block = 0; block < kRowBlocks; ++block) weights[block] = Layout::pack_weights(p, block, key);
       FMHA_UNROLL
       for (int chunk = 0; chunk < Tile::kHeadSize / kChunkChannels; chunk += 2) {
         const int in_panel = Tile::offset(lane % 16, chunk % Tile::kPanelChunks + lane / 16);
@@ -98,22 +73,6 @@ struct Arch {
       }
     }
   }
-
-  template <class Combine>
-  static FMHA_DEVICE float across_row(float value, uint32_t lane, Combine combine) {
-    value = combine(value, isa::shuffle(value, lane ^ 1));
-    return combine(value, isa::shuffle(value, lane ^ 2));
-  }
-
-  static FMHA_DEVICE uint32_t pack(float low, float high) { return isa::pack<Tile::kType>(low, high); }
-
-  struct ChunkCopy {
-    FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted, GlobalAddress) {
-      isa::copy_to_shared(destination, source, wanted);
-    }
-    FMHA_DEVICE void finish(SharedAddress) const {}
-    static FMHA_DEVICE void wait_for_all() { isa::wait_for_copies(); }
-  };
 };
 
 }  // namespace fmha

@@ -14,9 +14,11 @@ struct Tile {
   static constexpr DType kType = kElementType;
   static constexpr int kHeadSize = kBucket;
   static constexpr bool kGeneral = kKind == TileKind::general;
+  static constexpr bool kSoftCap = kGeneral || kKind == TileKind::wgmma;
 
   static constexpr TileShape kShape = tile_shape(isa::kTarget, kBucket, kKind);
   static constexpr int kLanes = kShape.lanes, kThreads = kShape.threads(), kWaveRows = kShape.wave_rows;
+  static constexpr int kRows = kShape.rows(), kStagingThreads = kShape.staging_threads();
   static constexpr int kKeys = kShape.keys, kStepKeys = kShape.step_keys;
   static constexpr bool kQueriesInShared = kShape.queries_in_shared;
   static constexpr int kSharedBytes = kShape.shared_bytes(kBucket);
@@ -31,6 +33,7 @@ struct Tile {
   static constexpr int kValuesOffset = kPanels * kPanelBytes;  // V follows K
   static constexpr int kStageBytes = 2 * kValuesOffset;
   static constexpr int kQueriesOffset = kStages * kStageBytes;
+  static constexpr int kSignalsOffset = kSharedBytes - kShape.signal_bytes();
 
   // Each key permutes its chunks, so that the lanes of an operand read fall on different banks.
   // The pattern repeats every 16 keys.
@@ -38,7 +41,7 @@ struct Tile {
     if constexpr (isa::kTarget == Target::gfx942) return key % 8;
     // With 64 banks two keys span them; keys 2 apart must also differ in the half that V reads take.
     if constexpr (isa::kTarget == Target::gfx950) return (key & 2) << 1 | (key >> 2 & 3);
-    return key / 2 % 4;
+    return key / 2 % 4;  // which is also wgmma's 64-byte swizzle
   }
 
   static FMHA_DEVICE int offset(uint32_t key, uint32_t chunk) {

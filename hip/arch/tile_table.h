@@ -8,7 +8,8 @@ namespace fmha {
 
 // `large` and `small` are the plain kernels, for long and short queries. `general` also takes what
 // they leave out: FP8, the vectorized layout, descales per slot, soft cap, ALiBi and custom masks.
-enum class TileKind { large, small, general };
+// `wgmma` is Hopper's kernel for long queries: the plain path, and soft cap.
+enum class TileKind { large, small, general, wgmma };
 
 // A chunk is the eight 16-bit channels that one 16-byte access moves.
 constexpr int kChunkChannels = 8;
@@ -23,12 +24,15 @@ struct TileShape {
   int threads_per_key;  // while staging
   int blocks_per_unit;  // that the registers must leave room for
   bool queries_in_shared;
+  int producer_waves = 0;  // further waves that do all the staging, and nothing else
 
-  constexpr int threads() const { return lanes * waves; }
+  constexpr int threads() const { return lanes * (waves + producer_waves); }
+  constexpr int staging_threads() const { return lanes * (producer_waves ? producer_waves : waves); }
   constexpr int rows() const { return waves * wave_rows; }
+  constexpr int signal_bytes() const { return producer_waves ? 64 : 0; }
 
   constexpr int shared_bytes(int head_size) const {
-    return (kStages * 2 * keys + (queries_in_shared ? rows() : 0)) * head_size * 2;
+    return (kStages * 2 * keys + (queries_in_shared ? rows() : 0)) * head_size * 2 + signal_bytes();
   }
 };
 
@@ -37,23 +41,24 @@ constexpr int head_size_bucket(int head_size) { return head_size <= 64 ? 64 : he
 constexpr bool has_large_tile(int bucket) { return bucket <= 128; }
 
 constexpr TileShape tile_shape(Target target, int bucket, TileKind kind) {
+  const bool amd = target == Target::gfx942 || target == Target::gfx950;
   const bool large = kind == TileKind::large, wide = bucket == 256;
+  const int wgmma_keys = wide ? 64 : 128;
   // clang-format off
-  switch (target) {
-    //                                lanes waves rows keys step threads/key blocks
-    case Target::gfx942: if (large) return {64, 8, 32, 64, 32, 8, 1,            false};
-                                    return {64, 4, 32, 32, 32, 8, wide ? 1 : 2, false};
-    case Target::gfx950: if (large) return {64, 8, 32, 64, 64, 8, 1,            false};
-                                    return {64, 4, 32, 32, 32, 8, wide ? 1 : 2, false};
-    default:             if (large) return {32, 4, 32, 64, 32, 4, 2,            bucket == 128};
-                                    return {32, 4, 16, 32, 32, 4, 2,            wide};
-  }
+  //                                            lanes waves rows keys        step        per key blocks    Q in shared
+  if (large && target == Target::gfx942) return {64,  8,    32,  64,         32,         8, 1,            false};
+  if (large && target == Target::gfx950) return {64,  8,    32,  64,         64,         8, 1,            false};
+  if (amd)                               return {64,  4,    32,  32,         32,         8, wide ? 1 : 2, false};
+  if (large)                             return {32,  4,    32,  64,         32,         4, 2,            bucket == 128};
+  if (kind == TileKind::wgmma)           return {32,  8,    16,  wgmma_keys, wgmma_keys, 4, 1,            true, 4};
+  return                                        {32,  4,    16,  32,         32,         4, 2,            wide};
   // clang-format on
 }
 
-// For NVIDIA this is the least among the GPUs covered: compute capabilities 8.6, 8.9 and 12.0.
+// For sm_80 this is the least among the GPUs that it stands for: compute capabilities 8.6, 8.9 and 12.0.
 constexpr int shared_bytes_limit(Target target) {
-  return (target == Target::gfx942 ? 64 : target == Target::gfx950 ? 160 : 99) * 1024;
+  constexpr int kKibibytes[] = {64, 160, 99, 227};
+  return kKibibytes[int(target)] * 1024;
 }
 
 }  // namespace fmha

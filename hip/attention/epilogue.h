@@ -41,17 +41,18 @@ FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
                                const typename Arch<Tile>::Output& output) {
   using A = Arch<Tile>;
   constexpr int kRun = A::kChannelRun;
+  const WorkItem work = wave.work();
+  const PrefillParams& params = isa::reloaded(wave.params);
   const bool leads_row = A::part_of(wave.lane) == 0;
   FMHA_UNROLL
   for (int row = 0; row < A::Output::kRows; ++row) {
     const SoftmaxState state = softmax.total(row, wave.lane);
     const uint32_t tile_row = wave.tile_row(row);
-    if (tile_row >= wave.work.rows) continue;
+    if (tile_row >= work.rows) continue;
 
-    if (wave.work.splits > 1) {
-      const auto record =
-          partial_record<GlobalAddress>(wave.params, schedule, wave.work, wave.work.split, tile_row);
-      if (leads_row) store(record + wave.params.out.channels * 4, bit_cast<Words<2>>(state));
+    if (work.splits > 1) {
+      const auto record = partial_record<GlobalAddress>(params, schedule, work, work.split, tile_row);
+      if (leads_row) store(record + params.out.channels * 4, bit_cast<Words<2>>(state));
       for_each_run(wave, [&](int channel, int column) {
         Words<kRun> run;
         FMHA_UNROLL
@@ -59,7 +60,7 @@ FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
         store(record + channel * 4, run);
       });
     } else {
-      const FinishedRow finished = finish_query(wave.params, wave.work, tile_row, state, leads_row);
+      const FinishedRow finished = finish_query(params, work, tile_row, state, leads_row);
       for_each_run(wave, [&](int channel, int column) {
         Words<kRun / 2> run;
         FMHA_UNROLL

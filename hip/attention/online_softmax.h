@@ -18,10 +18,24 @@ class OnlineSoftmax {
     for (int row = 0; row < kRows; ++row) rows_[row] = {-kInfinity, 0.0f};
   }
 
-  // Turns logits into weights relative to each row's new maximum, and brings `output` to the same.
-  FMHA_DEVICE void update(Scores& scores, typename A::Output& output, uint32_t lane) {
-    float corrections[kRows];
-    bool grew = false;
+  // What brings the output so far to the rows' new maxima.
+  struct Corrections {
+    float factor[kRows];
+    bool needed;
+
+    FMHA_DEVICE void apply(typename A::Output& output) const {
+      // Maxima soon settle. Skipping changes no bit, since the factors are then 1.
+      if (!isa::any(needed)) return;
+      FMHA_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        update_row(output, row, [&](float value, int) { return value * factor[row]; });
+      }
+    }
+  };
+
+  // Turns logits into weights, relative to each row's new maximum.
+  FMHA_DEVICE Corrections weigh(Scores& scores, uint32_t lane) {
+    Corrections corrections{};
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       SoftmaxState& state = rows_[row];
@@ -31,21 +45,16 @@ class OnlineSoftmax {
       max = A::across_row(max, lane, [](float a, float b) { return isa::max(a, b); });
 
       const float origin = exponent_origin(max);
-      grew |= max != state.max;
-      corrections[row] = isa::exp2(state.max - origin);
-      state = {max, state.sum * corrections[row]};
+      corrections.needed |= max != state.max;
+      corrections.factor[row] = isa::exp2(state.max - origin);
+      state = {max, state.sum * corrections.factor[row]};
       update_row(scores, row, [&](float logit, int) {
         const float weight = isa::exp2(logit - origin);
         state.sum += weight;
         return weight;
       });
     }
-    // Maxima soon settle. Skipping changes no bit, since the corrections are then 1.
-    if (!isa::any(grew)) return;
-    FMHA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      update_row(output, row, [&](float value, int) { return value * corrections[row]; });
-    }
+    return corrections;
   }
 
   // Each lane has summed only its own columns so far.

@@ -9,7 +9,7 @@ namespace fmha {
 // Channels past the head size are zeros.
 template <class Tile>
 FMHA_DEVICE void load_queries(typename Arch<Tile>::Queries& queries, const Wave<Tile>& wave,
-                              GlobalAddress zeros) {
+                              const WorkItem& work, GlobalAddress zeros) {
   using A = Arch<Tile>;
   constexpr int kRows = A::Scores::kRows;
   const RowsView& q = wave.params.q;
@@ -18,9 +18,8 @@ FMHA_DEVICE void load_queries(typename Arch<Tile>::Queries& queries, const Wave<
   int64_t row_offsets[kRows];
   FMHA_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    const QueryRow query = wave.query(row);
-    row_offsets[row] =
-        (wave.work.request.first_row + query.token) * q.row_stride + query.head * q.head_stride;
+    const QueryRow query = query_row(wave.params, work, wave.tile_row(row));
+    row_offsets[row] = (work.request.first_row + query.token) * q.row_stride + query.head * q.head_stride;
   }
   FMHA_UNROLL
   for (int index = 0; index < A::kQueryChunks; ++index) {

@@ -19,15 +19,14 @@ class Logits {
   using Scores = typename A::Scores;
 
  public:
-  FMHA_DEVICE explicit Logits(const Wave<Tile>& wave) : wave_(wave), params_(wave.params) {
-    const int request = wave.work.request.index, head = wave.work.kv_head;
+  FMHA_DEVICE Logits(const Wave<Tile>& wave, const WorkItem& work) : wave_(wave), params_(wave.params) {
+    const int request = work.request.index, head = work.kv_head;
     scale_ = params_.softmax_scale * params_.q_descale.of_request<GlobalAddress>(request, head) *
              params_.cache.k_descale.of_request<GlobalAddress>(request, head);
   }
 
   // If K has descales per slot, lane l passes that of key `first_key` + l % 32.
-  FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float key_descale) const {
-    const bool edge = !wave_.seen_by_all.covers(first_key, Tile::kStepKeys);
+  FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float key_descale = 1.0f) const {
     if constexpr (Tile::kGeneral) {
       scale(scores, scale_);
       if (params_.cache.k_descale.per_slot) descale_keys(scores, key_descale);
@@ -35,10 +34,14 @@ class Logits {
       if (params_.alibi_slopes.data) add_alibi(scores, first_key);
       scale(scores, kLog2e);
       if (params_.batch.mask_indptr.present) apply_custom_mask(scores, first_key);
+    } else if (Tile::kSoftCap && params_.soft_cap > 0) {
+      scale(scores, scale_);
+      cap(scores);
+      scale(scores, kLog2e);
     } else {
       scale(scores, scale_ * kLog2e);
     }
-    if (edge) apply_window(scores, first_key);
+    if (!wave_.seen_by_all.covers(first_key, Tile::kStepKeys)) apply_window(scores, first_key);
   }
 
  private:
@@ -72,11 +75,13 @@ class Logits {
   }
 
   FMHA_DEVICE void add_alibi(Scores& scores, uint32_t first_key) const {
-    const Request& request = wave_.work.request;
+    const WorkItem work = wave_.work();
+    const Request& request = work.request;
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const QueryRow query = wave_.query(row);
-      const float slope = load<float>(params_.alibi_slopes.at<GlobalAddress>(request.index, query.head));
+      const QueryRow query = query_of(work, row);
+      const float slope =
+          load<float>(isa::reloaded(params_).alibi_slopes.at<GlobalAddress>(request.index, query.head));
       const float ahead = float(request.first_position + query.token - lane_key(first_key));
       update_row(scores, row, [&](float score, int column) {
         return score - slope * FMHA_MATH(fabsf)(ahead - float(A::key_of(0, column)));
@@ -85,12 +90,14 @@ class Logits {
   }
 
   FMHA_DEVICE void apply_custom_mask(Scores& scores, uint32_t first_key) const {
-    const Request& request = wave_.work.request;
-    const int64_t stride = params_.custom_mask_stride;
+    const WorkItem work = wave_.work();
+    const Request& request = work.request;
+    const PrefillParams& params = isa::reloaded(params_);
+    const int64_t stride = params.custom_mask_stride;
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const int64_t start = request.mask_start + int64_t{wave_.query(row).token} * request.kv_len;
-      const GlobalAddress mask = GlobalAddress(params_.custom_mask) + start * stride;
+      const int64_t start = request.mask_start + int64_t{query_of(work, row).token} * request.kv_len;
+      const GlobalAddress mask = GlobalAddress(params.custom_mask) + start * stride;
       update_row(scores, row, [&](float score, int column) {
         const uint32_t key = smaller(lane_key(first_key) + A::key_of(0, column), request.kv_len - 1);
         return load<uint8_t>(mask + key * stride) ? score : -kInfinity;
@@ -100,15 +107,20 @@ class Logits {
 
   // By selection, since the score of a hidden key may be NaN.
   FMHA_DEVICE void apply_window(Scores& scores, uint32_t first_key) const {
+    const WorkItem work = wave_.work();
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const int token = wave_.query(row).token;
-      const uint64_t visible =
-          visible_to_any(params_.window, wave_.work.request, token, token).bits(lane_key(first_key));
+      const int token = query_of(work, row).token;
+      const VisibleKeys visible = visible_to_any(isa::reloaded(params_).window, work.request, token, token);
       update_row(scores, row, [&](float score, int column) {
-        return visible >> A::key_of(0, column) & 1 ? score : -kInfinity;
+        const int distance = A::key_of(0, column), bit = distance % 64;
+        return visible.bits(lane_key(first_key) + distance - bit) >> bit & 1 ? score : -kInfinity;
       });
     }
+  }
+
+  FMHA_DEVICE QueryRow query_of(const WorkItem& work, int row) const {
+    return query_row(params_, work, wave_.tile_row(row));
   }
 
   // The key of the lane's first column. Its other columns lie at fixed distances from that.

@@ -8,30 +8,50 @@ namespace fmha {
 
 // The rows of a work item that one wave computes.
 template <class Tile>
-struct Wave {
+class Wave {
+ public:
   const PrefillParams& params;
-  const WorkItem& work;
   uint32_t lane, first_row;
   VisibleKeys seen_by_any, seen_by_all;
 
   FMHA_DEVICE Wave(const PrefillParams& params, const WorkItem& work)
       : params(params),
-        work(work),
         lane(uint32_t(isa::thread_index()) % Tile::kLanes),
         first_row(isa::uniform(isa::thread_index() / Tile::kLanes) * Tile::kWaveRows) {
     const int first = query_row(params, work, first_row).token;
     const int last = query_row(params, work, first_row + Tile::kWaveRows - 1).token;
-    seen_by_any = has_rows() ? visible_to_any(params.window, work.request, first, last) : VisibleKeys{};
+    seen_by_any =
+        first_row < work.rows ? visible_to_any(params.window, work.request, first, last) : VisibleKeys{};
     seen_by_all = visible_to_all(params.window, work.request, first, last);
+
+    const auto words = bit_cast<WorkWords>(work);
+    FMHA_UNROLL
+    for (uint32_t i = 0; i < kWorkWords; ++i) work_word_ |= words.word[i] & -int(lane == i);
   }
 
-  FMHA_DEVICE bool has_rows() const { return first_row < work.rows; }
+  // The work item is needed only at edges and at the end. Through the main loop it waits in a single
+  // register, a word in each lane, so all lanes must ask for it together.
+  FMHA_DEVICE WorkItem work() const {
+    const int own = isa::opaque(work_word_);
+    WorkWords words;
+    FMHA_UNROLL
+    for (uint32_t i = 0; i < kWorkWords; ++i) words.word[i] = isa::broadcast(own, i);
+    return bit_cast<WorkItem>(words);
+  }
 
-  // Recomputed at each use: a few instructions are cheaper than registers held through the main loop.
+  // Recomputed at each use, for the same reason.
   FMHA_DEVICE uint32_t tile_row(int row) const {
     return first_row + Arch<Tile>::row_of(isa::opaque(lane), row);
   }
-  FMHA_DEVICE QueryRow query(int row) const { return query_row(params, work, tile_row(row)); }
+
+ private:
+  static constexpr uint32_t kWorkWords = sizeof(WorkItem) / 4;
+  static_assert(kWorkWords <= Tile::kLanes);
+  struct WorkWords {
+    int word[kWorkWords];
+  };
+
+  int work_word_ = 0;
 };
 
 // Replaces each of a lane's elements in one row of a fragment by `change(element, column)`.

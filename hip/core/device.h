@@ -14,6 +14,7 @@ struct Device {
   std::string architecture;      // as a build names it; empty if fmha does not support it
   std::optional<Target> target;  // absent if this build has no kernels that run on it
   int compute_units;
+  bool uses_wgmma;
 };
 
 inline std::string explain_uncovered(const Device& device, const std::string& built_targets,

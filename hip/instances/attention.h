@@ -1,7 +1,7 @@
 #pragma once
 
+#include "pipeline/attention_kernel.h"
 #include "pipeline/dispatch.h"
-#include "pipeline/lockstep.h"
 
 namespace fmha {
 
@@ -18,6 +18,9 @@ void launch_attention(const AttentionLaunch& launch) {
   if constexpr (has_large_tile(kBucket)) launch_if_kind<kType, kBucket, TileKind::large>(launch);
   launch_if_kind<kType, kBucket, TileKind::small>(launch);
   launch_if_kind<kType, kBucket, TileKind::general>(launch);
+#if defined(FMHA_ISA_NVIDIA)
+  launch_if_kind<kType, kBucket, TileKind::wgmma>(launch);
+#endif
 }
 
 }  // namespace fmha

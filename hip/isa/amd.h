@@ -91,6 +91,15 @@ FMHA_DEVICE int opaque(int value) {
   return value;
 }
 
+// Returns `part` of the kernel's arguments, but makes the compiler load its fields afresh, so that
+// they do not hold scalar registers in between.
+template <class T>
+FMHA_DEVICE const T& reloaded(const T& part) {
+  auto* pointer = (__attribute__((address_space(4))) const T*)&part;
+  asm volatile("" : "+s"(pointer));
+  return *(const T*)pointer;
+}
+
 FMHA_DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -101,6 +110,10 @@ FMHA_DEVICE bool any(bool predicate) { return __builtin_amdgcn_ballot_w64(predic
 
 FMHA_DEVICE float shuffle(float value, int source_lane) {
   return bit_cast<float>(__builtin_amdgcn_ds_bpermute(source_lane * 4, bit_cast<int>(value)));
+}
+
+FMHA_DEVICE int broadcast(int value, int source_lane) {
+  return __builtin_amdgcn_readlane(value, source_lane);
 }
 
 // Arithmetic

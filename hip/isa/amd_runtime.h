@@ -45,7 +45,7 @@ Device query_device(int index) {
   };
   char name[256] = {};
   require_success(hipDeviceGetName(name, sizeof(name) - 1, index), "query the GPU");
-  Device device{name, "", std::nullopt, attribute(hipDeviceAttributeMultiprocessorCount)};
+  Device device{name, "", std::nullopt, attribute(hipDeviceAttributeMultiprocessorCount), false};
 
   const int version = 10 * attribute(hipDeviceAttributeComputeCapabilityMajor) +
                       attribute(hipDeviceAttributeComputeCapabilityMinor);

@@ -7,3 +7,7 @@
 #else
 #include "isa/nvidia.h"
 #endif
+
+#if defined(FMHA_ISA_SM90A)
+#include "isa/hopper.h"
+#endif

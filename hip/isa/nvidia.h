@@ -8,7 +8,12 @@
 
 namespace fmha::isa {
 
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define FMHA_ISA_SM90A
+constexpr Target kTarget = Target::sm_90a;
+#else
 constexpr Target kTarget = Target::sm_80;
+#endif
 
 // Memory
 
@@ -78,9 +83,21 @@ FMHA_DEVICE int opaque(int value) {
   return value;
 }
 
+// Kernel arguments hold no registers here: instructions read them in place.
+template <class T>
+FMHA_DEVICE const T& reloaded(const T& part) {
+  return part;
+}
+
 FMHA_DEVICE void barrier() { __syncthreads(); }
 FMHA_DEVICE bool any(bool predicate) { return __any_sync(~0u, predicate); }
 FMHA_DEVICE float shuffle(float value, int source_lane) { return __shfl_sync(~0u, value, source_lane); }
+
+// Not volatile, unlike `shuffle`, so it disappears if its result is not used.
+FMHA_DEVICE int broadcast(int value, int source_lane) {
+  asm("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(source_lane));
+  return value;
+}
 
 // Arithmetic
 

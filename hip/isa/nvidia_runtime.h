@@ -18,7 +18,7 @@ inline void require_success(cudaError_t error, const char* action) {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerUnit)
     entry(const __grid_constant__ typename Kernel::Arguments arguments, uint32_t first_block) {
-  extern __shared__ __align__(128) char shared[];
+  extern __shared__ __align__(1024) char shared[];
   Kernel::run(arguments, first_block + blockIdx.x, {uint32_t(__cvta_generic_to_shared(shared))});
 }
 
@@ -41,7 +41,8 @@ template <class AnyKernel>
 Device query_device(int index) {
   cudaDeviceProp properties;
   require_success(cudaGetDeviceProperties(&properties, index), "query the GPU");
-  Device device{properties.name, "", std::nullopt, properties.multiProcessorCount};
+  // The wgmma kernel is not the default until it has passed ci/gpu on hardware.
+  Device device{properties.name, "", std::nullopt, properties.multiProcessorCount, /*uses_wgmma=*/false};
   if (properties.major < 8) return device;
   device.architecture = std::to_string(properties.major) + "." + std::to_string(properties.minor);
 
@@ -53,7 +54,9 @@ Device query_device(int index) {
     return device;
   }
   require_success(error, "load the kernels");
-  device.target = Target::sm_80;
+  const bool hopper =
+      device.architecture == "9.0" && std::string(FMHA_BUILT_TARGETS).find("sm_90a") != std::string::npos;
+  device.target = hopper ? Target::sm_90a : Target::sm_80;
   return device;
 }
 

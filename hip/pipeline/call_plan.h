@@ -21,11 +21,11 @@ struct CallPlan {
 
 namespace detail {
 
-inline bool needs_general_kernel(const PrefillParams& params) {
+// Soft cap aside.
+inline bool is_plain(const PrefillParams& params) {
   const PagedCache& cache = params.cache;
-  return is_fp8(cache.k.type) || !cache.k.is_linear() || cache.k_descale.per_slot ||
-         cache.v_descale.per_slot || params.soft_cap > 0 || params.alibi_slopes.data ||
-         params.batch.mask_indptr.present;
+  return !is_fp8(cache.k.type) && cache.k.is_linear() && !cache.k_descale.per_slot &&
+         !cache.v_descale.per_slot && !params.alibi_slopes.data && !params.batch.mask_indptr.present;
 }
 
 // The hints can only take splitting away, which is why a wrong one costs nothing but speed.
@@ -76,12 +76,14 @@ inline TilePlan plan_tiles(const PrefillParams& params, const Device& device, in
 // A request's tile follows from its own rows alone, so its bits do not depend on the batch.
 inline CallPlan plan_call(const PrefillParams& params, const Device& device) {
   const int bucket = head_size_bucket(larger(params.cache.k.channels, params.cache.v.channels));
-  const TileKind small = detail::needs_general_kernel(params) ? TileKind::general : TileKind::small;
-  const bool two_sizes = small == TileKind::small && has_large_tile(bucket);
+  const bool plain = detail::is_plain(params), wgmma = plain && device.uses_wgmma;
+  const TileKind small = plain && params.soft_cap == 0 ? TileKind::small : TileKind::general;
+  const TileKind large = wgmma ? TileKind::wgmma : TileKind::large;
+  const bool two_sizes = wgmma || (small == TileKind::small && has_large_tile(bucket));
   const uint32_t most = INT32_MAX,
                  boundary = two_sizes ? tile_shape(*device.target, bucket, small).rows() : most;
   return {bucket, detail::plan_tiles(params, device, bucket, small, 1, boundary),
-          detail::plan_tiles(params, device, bucket, TileKind::large, boundary + 1, most)};
+          detail::plan_tiles(params, device, bucket, large, boundary + 1, most)};
 }
 
 }  // namespace fmha

@@ -15,36 +15,39 @@ class GeneralStaging {
 
  public:
   FMHA_DEVICE GeneralStaging(const PrefillParams& params, int kv_head, VisibleKeys live, GlobalAddress filler)
-      : params_(params), cache_(params.cache), kv_head_(kv_head), live_(live), zeros_(filler) {}
+      : params_(params), kv_head_(kv_head), live_(live), zeros_(filler) {}
 
   FMHA_DEVICE void start(const Pages& pages, SharedAddress) {
+    const PrefillParams& params = isa::reloaded(params_);
+    const PagedCache& cache = params.cache;
     const uint32_t key = pages.key(0), token = pages.entry(0).token;
-    const int64_t found = params_.batch.page_table.value(pages.entry(0).page);
-    const int64_t page = in_pool(cache_, found) ? found : 0;
-    usable_keys_ = in_pool(cache_, found) ? uint32_t(live_.bits(key - key % 8)) & 0xFF : 0;
+    const int64_t found = params.batch.page_table.value(pages.entry(0).page);
+    const int64_t page = in_pool(cache, found) ? found : 0;
+    usable_keys_ = in_pool(cache, found) ? uint32_t(live_.bits(key - key % 8)) & 0xFF : 0;
 
-    load_chunks(keys_, cache_.k, page, token, 0, is_usable());
+    load_chunks(keys_, cache.k, page, token, 0, is_usable());
     // A vectorized V keeps eight keys of a channel together, and they share a page. Their threads
     // split each 8 x 8 block by channel and not by key.
-    const bool by_channel = !cache_.v.is_linear();
-    load_chunks(values_, cache_.v, page, by_channel ? token - token % 8 : token, by_channel ? key % 8 : 0,
+    const bool by_channel = !cache.v.is_linear();
+    load_chunks(values_, cache.v, page, by_channel ? token - token % 8 : token, by_channel ? key % 8 : 0,
                 by_channel ? usable_keys_ != 0 : is_usable());
     value_descale_ = 1.0f;
-    if (cache_.v_descale.per_slot && is_usable()) {
-      value_descale_ = cache_.v_descale.of_slot<GlobalAddress>(page, token, kv_head_);
+    if (cache.v_descale.per_slot && is_usable()) {
+      value_descale_ = cache.v_descale.of_slot<GlobalAddress>(page, token, kv_head_);
     }
   }
 
   FMHA_DEVICE void finish(SharedAddress stage) {
+    const PagedCache& cache = isa::reloaded(params_).cache;
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const Words<4> keys = widen_chunk<Tile>(keys_[panel], cache_.k.type);
+      const Words<4> keys = widen_chunk<Tile>(keys_[panel], cache.k.type);
       store(Pages::place(stage, 0, panel),
             is_usable() ? keys : Words<4>{kNanPair, kNanPair, kNanPair, kNanPair});
-      values_[panel] = widen_chunk<Tile>(values_[panel], cache_.v.type);
+      values_[panel] = widen_chunk<Tile>(values_[panel], cache.v.type);
     }
-    if (cache_.v_descale.per_slot) descale_values();
-    if (!cache_.v.is_linear()) return store_values_by_channel(stage + Tile::kValuesOffset);
+    if (cache.v_descale.per_slot) descale_values(cache.v.is_linear());
+    if (!cache.v.is_linear()) return store_values_by_channel(stage + Tile::kValuesOffset);
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       store(Pages::place(stage + Tile::kValuesOffset, 0, panel), values_[panel]);
@@ -56,28 +59,27 @@ class GeneralStaging {
 
   FMHA_DEVICE bool is_usable() const { return usable_keys_ >> Pages::key_in_tile(0) % 8 & 1; }
 
-  FMHA_DEVICE void load_chunks(Chunks& chunks, const CacheView& cache, int64_t page, uint32_t token,
+  FMHA_DEVICE void load_chunks(Chunks& chunks, const CacheView& view, int64_t page, uint32_t token,
                                int channel_in_chunk, bool wanted) const {
     const int first_channel = isa::opaque(Pages::chunk(0) * kChunkChannels + channel_in_chunk);
     constexpr int kPanelChannels = Tile::kPanelChunks * kChunkChannels;
-    const int64_t panel_stride = (kPanelChannels >> cache.channel_shift) * cache.channel_stride;
-    GlobalAddress source = GlobalAddress(cache.data) +
-                           (cache.slot_offset(page, token, kv_head_) + cache.channel_offset(first_channel));
+    const int64_t panel_stride = (kPanelChannels >> view.channel_shift) * view.channel_stride;
+    GlobalAddress source = GlobalAddress(view.data) +
+                           (view.slot_offset(page, token, kv_head_) + view.channel_offset(first_channel));
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel, source = source + panel_stride) {
-      const bool in_head = first_channel + panel * kPanelChannels < cache.channels;
-      chunks[panel] = load_chunk(wanted && in_head ? source : zeros_, cache.type);
+      const bool in_head = first_channel + panel * kPanelChannels < view.channels;
+      chunks[panel] = load_chunk(wanted && in_head ? source : zeros_, view.type);
     }
   }
 
-  FMHA_DEVICE void descale_values() {
+  FMHA_DEVICE void descale_values(bool own_key_only) {
     const int lane = uint32_t(isa::opaque(isa::thread_index())) % Tile::kLanes;
     const int first_lane = lane - lane % (8 * Tile::kPanelChunks);
     float factors[kChunkChannels];
     FMHA_UNROLL
     for (int i = 0; i < kChunkChannels; ++i) {
-      factors[i] =
-          isa::shuffle(value_descale_, cache_.v.is_linear() ? lane : first_lane + i * Tile::kPanelChunks);
+      factors[i] = isa::shuffle(value_descale_, own_key_only ? lane : first_lane + i * Tile::kPanelChunks);
     }
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel)
@@ -98,7 +100,6 @@ class GeneralStaging {
   }
 
   const PrefillParams& params_;
-  const PagedCache& cache_;
   int kv_head_;
   VisibleKeys live_;
   GlobalAddress zeros_;

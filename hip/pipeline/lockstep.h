@@ -13,8 +13,8 @@
 namespace fmha {
 
 template <class Tile>
-FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& work, SharedAddress shared,
-                        MaxPageTableIdx max_page_table_idx) {
+FMHA_DEVICE void attend_in_lockstep(const AttentionArguments& arguments, const WorkItem& work,
+                                    SharedAddress shared, MaxPageTableIdx max_page_table_idx) {
   using A = Arch<Tile>;
   using Staging = std::conditional_t<Tile::kGeneral, GeneralStaging<Tile>, PlainStaging<Tile>>;
   const PrefillParams& params = arguments.params;
@@ -30,13 +30,13 @@ FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& wor
   OnlineSoftmax<Tile> softmax;
   // Without keys the table may have no entry at all.
   if (range.begin < range.end) {
-    const Logits<Tile> logits(wave);
+    const Logits<Tile> logits(wave, work);
     Staging staging(params, work.kv_head, range.live, filler);
     typename A::Queries queries(shared);
 
     staging.start(look_up(range.begin), stage_of(range.begin));
     PageLookup<Tile> next_pages = look_up(range.begin + 1);
-    load_queries(queries, wave, filler);
+    load_queries(queries, wave, work, filler);
     staging.finish(stage_of(range.begin));
 
     for (uint32_t tile = range.begin; tile < range.end; ++tile) {
@@ -54,7 +54,7 @@ FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& wor
 
         typename A::Scores scores = A::multiply_keys(queries, keys, wave.lane);
         logits.apply(scores, key, descale);
-        softmax.update(scores, output, wave.lane);
+        softmax.weigh(scores, wave.lane).apply(output);
         A::accumulate_values(output, scores, keys + Tile::kValuesOffset, wave.lane);
       }
       staging.finish(stage_of(tile + 1));
@@ -62,21 +62,5 @@ FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& wor
   }
   write_results(wave, arguments.schedule, softmax, output);
 }
-
-template <DType kType, int kBucket, TileKind kKind>
-struct AttentionKernel {
-  using T = Tile<kType, kBucket, kKind>;
-  using Arguments = AttentionArguments;
-  static constexpr int kThreads = T::kThreads, kSharedBytes = T::kSharedBytes;
-  static constexpr int kBlocksPerUnit = T::kShape.blocks_per_unit;
-
-  static FMHA_DEVICE void run(const Arguments& arguments, uint32_t block, SharedAddress shared) {
-    WorkItem work;
-    if (!find_work<GlobalAddress, Numbering::items>(arguments.params, arguments.schedule, block, work))
-      return;
-    attend<T>(arguments, work, shared,
-              MaxPageTableIdx::of(work.request.kv_len, arguments.params.cache.page_size));
-  }
-};
 
 }  // namespace fmha

@@ -30,22 +30,21 @@ FMHA_DEVICE KeyRange key_range(const PrefillParams& params, const WorkItem& work
 template <class Tile>
 class PageLookup {
  public:
-  static constexpr int kPassKeys = Tile::kThreads / Tile::kPanelChunks;
+  static constexpr int kPassKeys = Tile::kStagingThreads / Tile::kPanelChunks;
   static constexpr int kPasses = Tile::kKeys / kPassKeys;
 
   static FMHA_DEVICE uint32_t key_in_tile(int pass) {
-    return pass * kPassKeys + uint32_t(isa::thread_index()) / Tile::kPanelChunks;
+    return pass * kPassKeys + thread() / Tile::kPanelChunks;
   }
 
   // The chunk that belongs at this thread's place in a panel.
   static FMHA_DEVICE int chunk(int panel) {
-    const int place = uint32_t(isa::thread_index()) % Tile::kPanelChunks;
+    const int place = thread() % Tile::kPanelChunks;
     return panel * Tile::kPanelChunks + (place ^ Tile::swizzle(key_in_tile(0)));
   }
 
   static FMHA_DEVICE SharedAddress place(SharedAddress stage, int pass, int panel) {
-    return stage + isa::thread_index() * kChunkBytes +
-           (panel * Tile::kPanelBytes + pass * kPassKeys * Tile::kKeyBytes);
+    return stage + thread() * kChunkBytes + (panel * Tile::kPanelBytes + pass * kPassKeys * Tile::kKeyBytes);
   }
 
   FMHA_DEVICE PageLookup(const PrefillParams& params, const WorkItem& work, uint32_t first_key,
@@ -62,6 +61,8 @@ class PageLookup {
   FMHA_DEVICE const TableEntry& entry(int pass) const { return entries_[pass]; }
 
  private:
+  static FMHA_DEVICE uint32_t thread() { return uint32_t(isa::thread_index()) % Tile::kStagingThreads; }
+
   static_assert(kPassKeys % 16 == 0, "all passes must share one swizzle");
   uint32_t first_key_;
   TableEntry entries_[kPasses];
@@ -76,7 +77,7 @@ FMHA_DEVICE float load_key_descale(const PrefillParams& params, const WorkItem& 
       read_page_table<GlobalAddress>(params, work.request.table_offset, key, max_page_table_idx);
   const int64_t page = params.batch.page_table.value(entry.page);
   if (!live.contains(key) || !in_pool(params.cache, page)) return 1.0f;
-  return params.cache.k_descale.of_slot<GlobalAddress>(page, entry.token, work.kv_head);
+  return isa::reloaded(params).cache.k_descale.of_slot<GlobalAddress>(page, entry.token, work.kv_head);
 }
 
 }  // namespace fmha

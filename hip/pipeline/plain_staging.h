@@ -19,29 +19,17 @@ class PlainStaging {
   FMHA_DEVICE PlainStaging(const PrefillParams& params, int kv_head, VisibleKeys live, GlobalAddress filler)
       : params_(params), kv_head_(kv_head), live_(live), zeros_(filler) {}
 
+  FMHA_DEVICE void start_keys(const Pages& pages, SharedAddress stage) {
+    start_rows(params_.cache.k, pages, zeros_ + kFillerRowBytes, stage, keys_);
+  }
+
+  FMHA_DEVICE void start_values(const Pages& pages, SharedAddress stage) {
+    start_rows(params_.cache.v, pages, zeros_, stage + Tile::kValuesOffset, values_);
+  }
+
   FMHA_DEVICE void start(const Pages& pages, SharedAddress stage) {
-    FMHA_UNROLL
-    for (int pass = 0; pass < Pages::kPasses; ++pass) {
-      const TableEntry& entry = pages.entry(pass);
-      const int64_t page = params_.batch.page_table.value(entry.page);
-      const bool usable = live_.contains(pages.key(pass)) & in_pool(params_.cache, page);
-      const auto start_row = [&](const CacheView& cache, GlobalAddress filler, SharedAddress tile,
-                                 Copy* copies) {
-        // Unsigned, since an unusable page id may overflow this.
-        const uint64_t offset =
-            uint64_t(page) * cache.page_stride + uint64_t{entry.token} * cache.token_stride;
-        const GlobalAddress slot = GlobalAddress(cache.data) + kv_head_ * cache.head_stride + offset;
-        const GlobalAddress row = (usable ? slot : filler) + Pages::chunk(0) * kChunkBytes;
-        FMHA_UNROLL
-        for (int panel = 0; panel < Tile::kPanels; ++panel) {
-          const bool in_head = Pages::chunk(panel) * kChunkChannels < cache.channels;
-          copies[panel].start(Pages::place(tile, pass, panel), row + panel * Tile::kKeyBytes, in_head,
-                              zeros_);
-        }
-      };
-      start_row(params_.cache.k, zeros_ + kFillerRowBytes, stage, keys_[pass]);
-      start_row(params_.cache.v, zeros_, stage + Tile::kValuesOffset, values_[pass]);
-    }
+    start_keys(pages, stage);
+    start_values(pages, stage);
   }
 
   FMHA_DEVICE void finish(SharedAddress stage) const {
@@ -55,11 +43,33 @@ class PlainStaging {
   }
 
  private:
+  using Copies = Copy[Pages::kPasses][Tile::kPanels];
+
+  FMHA_DEVICE void start_rows(const CacheView& cache, const Pages& pages, GlobalAddress filler,
+                              SharedAddress tile, Copies& copies) const {
+    FMHA_UNROLL
+    for (int pass = 0; pass < Pages::kPasses; ++pass) {
+      const TableEntry& entry = pages.entry(pass);
+      const int64_t page = params_.batch.page_table.value(entry.page);
+      const bool usable = live_.contains(pages.key(pass)) && in_pool(params_.cache, page);
+      // Unsigned, since an unusable page id may overflow this.
+      const uint64_t offset = uint64_t(page) * cache.page_stride + uint64_t{entry.token} * cache.token_stride;
+      const GlobalAddress slot = GlobalAddress(cache.data) + kv_head_ * cache.head_stride + offset;
+      const GlobalAddress row = (usable ? slot : filler) + Pages::chunk(0) * kChunkBytes;
+      FMHA_UNROLL
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        const bool in_head = Pages::chunk(panel) * kChunkChannels < cache.channels;
+        copies[pass][panel].start(Pages::place(tile, pass, panel), row + panel * Tile::kKeyBytes, in_head,
+                                  zeros_);
+      }
+    }
+  }
+
   const PrefillParams& params_;
   int kv_head_;
   VisibleKeys live_;
   GlobalAddress zeros_;
-  Copy keys_[Pages::kPasses][Tile::kPanels], values_[Pages::kPasses][Tile::kPanels];
+  Copies keys_, values_;
 };
 
 }  // namespace fmha

@@ -15,7 +15,7 @@ from tools.emulator.build import HIP, ISA_MACROS, build, missing_compiler, produ
 __all__ = ["TARGETS", "CheckError", "EmulatedDevice", "emulate", "missing_compiler"]
 
 TARGETS = tuple(ISA_MACROS)
-_COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256, "sm_80": 108}
+_COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256, "sm_80": 108, "sm_90a": 132}
 _FINDING = "fmha emulator: "
 _one_call_at_a_time = threading.Lock()
 

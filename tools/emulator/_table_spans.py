@@ -3,10 +3,13 @@
 from torch import Tensor
 
 
+_MOST_REQUESTS = 1 << 24  # the op's own limit
+
+
 def table_spans(tensors: dict[str, Tensor]) -> list[tuple[int, int]]:
     """Byte ranges from each request's entry 0 to its `max_page_table_idx`.
 
-    Arguments of the wrong shape give no ranges; the op refuses those before it launches anything.
+    Arguments of the wrong shape or size give no ranges; the op refuses those before it launches anything.
     """
     try:
         return _spans(tensors)
@@ -17,13 +20,16 @@ def table_spans(tensors: dict[str, Tensor]) -> list[tuple[int, int]]:
 def _spans(tensors: dict[str, Tensor]) -> list[tuple[int, int]]:
     table, cache = tensors["page_table"], tensors["k_cache"]
     page_size = {3: 1, 4: cache.shape[1], 5: cache.shape[-2]}[cache.dim()]
+    requests = tensors["cu_seqlens_q"].numel() - 1
+    if requests > _MOST_REQUESTS:
+        return []
     entry_bytes = table.element_size()
     step = table.stride(-1) * entry_bytes
     lengths = tensors["seqlens_k"].tolist() if "seqlens_k" in tensors else None
     indptr = tensors["kv_indptr"].tolist() if table.dim() == 1 else []
 
     spans = []
-    for request in range(table.shape[0] if table.dim() == 2 else len(indptr) - 1):
+    for request in range(requests):
         if indptr:
             begin, owned = indptr[request] * step, indptr[request + 1] - indptr[request]
         else:

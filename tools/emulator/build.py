@@ -25,6 +25,7 @@ ISA_MACROS = {
     "gfx942": ("FMHA_ISA_AMD",),
     "gfx950": ("FMHA_ISA_AMD", "FMHA_ISA_GFX950"),
     "sm_80": ("FMHA_ISA_NVIDIA",),
+    "sm_90a": ("FMHA_ISA_NVIDIA", "FMHA_ISA_SM90A"),
 }
 _FLAGS = (
     "-std=c++17",

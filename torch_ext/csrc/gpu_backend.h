@@ -11,16 +11,29 @@
 
 namespace fmha {
 
+inline bool environment_switch(const char* name, bool if_unset) {
+  const char* variable = std::getenv(name);
+  const std::string_view setting = variable ? variable : "";
+  FMHA_REQUIRE(setting.empty() || setting == "0" || setting == "1", name, " must be 0 or 1, got ", setting);
+  return setting.empty() ? if_unset : setting == "1";
+}
+
+inline Device chosen_device(int index) {
+  Device device = gpu::covered_device(index);
+  device.uses_wgmma = environment_switch("FMHA_WGMMA", device.uses_wgmma);
+  FMHA_REQUIRE(!device.uses_wgmma || device.target == Target::sm_90a,
+               "FMHA_WGMMA=1 needs a GPU of compute capability 9.0 and a build for sm_90a, got ",
+               device.name);
+  return device;
+}
+
 template <class Runtime>
 struct GpuBackend {
   static constexpr DeviceKind kDevice = DeviceKind::gpu;
   static constexpr auto empty = Runtime::empty;
 
   static bool wants_validation(const Tensor& tensor) {
-    const char* variable = std::getenv("FMHA_VALIDATE");
-    const std::string_view setting = variable && *variable ? variable : "0";
-    FMHA_REQUIRE(setting == "0" || setting == "1", "FMHA_VALIDATE must be 0 or 1, got ", setting);
-    return setting == "1" && !gpu::is_capturing(OnDevice(tensor).stream);
+    return environment_switch("FMHA_VALIDATE", false) && !gpu::is_capturing(OnDevice(tensor).stream);
   }
 
   static void prefill(PrefillParams params, const Tensor& q, const Tensor& out) {
@@ -55,12 +68,12 @@ struct GpuBackend {
  private:
   struct OnDevice {
     typename Runtime::Guard guard;
-    const Device& device;
+    Device device;
     Stream stream;
 
     explicit OnDevice(const Tensor& tensor) : OnDevice(Runtime::device_index(tensor)) {}
     explicit OnDevice(int index)
-        : guard(index), device(gpu::covered_device(index)), stream(Runtime::stream(index)) {}
+        : guard(index), device(chosen_device(index)), stream(Runtime::stream(index)) {}
   };
 };
 

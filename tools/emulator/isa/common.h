@@ -66,6 +66,11 @@ void store(SharedAddress address, T value, Site site = Site::here()) {
 
 inline int thread_index() { return running.thread; }
 inline int opaque(int value) { return value; }
+template <class T>
+const T& reloaded(const T& part) {
+  return part;
+}
+
 inline void barrier(Site site = Site::here()) { emulator::block_barrier(site); }
 
 // A collective in which each lane gives a `Given`, and gets `Rule::result(lane, what lane n gave)`.
@@ -122,6 +127,10 @@ struct Shuffle {
 
 inline float shuffle(float value, int source_lane, Site site = Site::here()) {
   return exchange<Shuffle, Shuffle, float>({value, source_lane}, site);
+}
+
+inline int broadcast(int value, int source_lane, Site site = Site::here()) {
+  return bit_cast<int>(shuffle(bit_cast<float>(value), source_lane, site));
 }
 
 // Like the hardware's, these two flush subnormal results to zero.

@@ -3,6 +3,8 @@
 
 #if defined(FMHA_ISA_AMD)
 #include "isa/amd.h"
+#elif defined(FMHA_ISA_SM90A)
+#include "isa/hopper.h"
 #else
 #include "isa/nvidia.h"
 #endif

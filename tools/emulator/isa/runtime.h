@@ -29,7 +29,7 @@ void launch(Grid grid, typename Kernel::Arguments arguments, Stream) {
 // The emulator numbers its devices by their compute units, since the product caches this by index.
 template <class>
 Device query_device(int index) {
-  return {"the emulator", FMHA_BUILT_TARGETS, kTarget, index};
+  return {"the emulator", FMHA_BUILT_TARGETS, kTarget, index, kTarget == Target::sm_90a};
 }
 
 inline bool is_capturing(Stream) { return false; }

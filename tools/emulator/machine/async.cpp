@@ -39,7 +39,7 @@ void finish_copies() {
   in_flight[running.thread].clear();
 }
 
-void require_nothing_in_flight() {
+void require_no_copies_in_flight() {
   const auto& copies = in_flight[running.thread];
   if (settings.checks && !copies.empty())
     report("racecheck", copies[0].site, "a copy is still in flight when its thread ends");

@@ -14,6 +14,6 @@ void start_copy(int offset, const char* source, int thread, Site site);
 void finish_copies();
 
 // A copy that outlives its thread could land in the next block's shared memory.
-void require_nothing_in_flight();
+void require_no_copies_in_flight();
 
 }  // namespace emulator

@@ -11,6 +11,7 @@
 #include "machine/order.h"
 #include "machine/settings.h"
 #include "machine/shared.h"
+#include "machine/wgmma.h"
 
 namespace emulator {
 namespace {
@@ -66,7 +67,8 @@ bool arrives_last(Rendezvous& rendezvous, int count, Site site, const char* what
 
 void lane_main() {
   launch->body(running.block);
-  require_nothing_in_flight();
+  require_no_copies_in_flight();
+  require_no_products_in_flight();
   lanes[running.thread].finished = true;
   run_another();
 }
@@ -93,6 +95,7 @@ void run_block(const Launch& new_launch, uint32_t block) {
   start_order(launch->threads);
   start_shared(launch->shared_bytes);
   start_async();
+  start_products();
   start_global_block();
 
   runnable_count = 0;

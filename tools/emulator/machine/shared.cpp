@@ -21,7 +21,9 @@ struct Access {
 struct Cell {
   Time last_write, last_read;
   uint8_t written, read;  // halfwords: since the block's start, and since the last barrier
+  bool written_whole;     // by the last write, so that one stamp speaks for all
   bool copy_in_flight;
+  int reads_in_flight;
   Site write_site, read_site;
   Access writes[kCellBytes / 2];  // by halfword
   Access reads[kMaxWaves];        // by wave
@@ -30,6 +32,7 @@ struct Cell {
 alignas(kCellBytes) char memory[kCapacity];
 Cell cells[kCapacity / kCellBytes];
 int allocated;
+std::vector<Time> proxy_fences[kMaxThreads];
 
 [[noreturn]] void report_at(const char* check, int offset, Site site, const std::string& problem) {
   report(check, site, "shared memory at byte " + std::to_string(offset) + " " + problem);
@@ -52,7 +55,7 @@ Cell& cell_of(int offset, int bytes, Site site) {
   if (offset & (bytes - 1))
     report_at("memcheck", offset, site, "is misaligned for " + std::to_string(bytes) + " bytes");
   Cell& cell = cells[offset / kCellBytes];
-  if (cell.last_write < order.block_start) cell.written = cell.copy_in_flight = 0;
+  if (cell.last_write < order.block_start) cell.written = cell.copy_in_flight = cell.reads_in_flight = 0;
   return cell;
 }
 
@@ -61,15 +64,18 @@ void check_after_writes(const Cell& cell, int offset, uint8_t part, int thread, 
   if (cell.copy_in_flight)
     report_race(offset, site, access, "unfinished copy", cell.writes[0].thread, cell.write_site);
   if (cell.last_write < order.last_barrier) return;
-  for (int i = 0; i < kCellBytes / 2; ++i) {
+  for (int i = 0; i < (cell.written_whole ? 1 : kCellBytes / 2); ++i) {
     const Access write = cell.writes[i];
-    if ((part >> i & 1) && !is_ordered_before(write.thread, write.time, thread)) {
+    if ((cell.written_whole || part >> i & 1) && !is_ordered_before(write.thread, write.time, thread)) {
       report_race(offset, site, access, "write", write.thread, cell.write_site);
     }
   }
 }
 
 void check_after_reads(const Cell& cell, int offset, uint8_t part, int thread, Site site) {
+  if (cell.reads_in_flight)
+    report_at("racecheck", offset, site,
+              "is written under the unfinished product at " + cell.read_site.spell());
   if (cell.last_read < order.last_barrier || !(cell.read & part)) return;
   for (int wave = 0; wave < kMaxWaves; ++wave) {
     const Access read = cell.reads[wave];
@@ -83,12 +89,21 @@ void check_after_reads(const Cell& cell, int offset, uint8_t part, int thread, S
   }
 }
 
+void stamp_read(Cell& cell, uint8_t part, int thread) {
+  Access& read = cell.reads[running.wave()];
+  const bool alone = read.time < order.last_barrier || read.thread == thread;
+  read = {order.now, alone ? thread : kSeveralLanes};
+  cell.read = cell.last_read < order.last_barrier ? part : cell.read | part;
+  cell.last_read = order.now;
+}
+
 void stamp_write(Cell& cell, uint8_t part, int thread) {
   for (int i = 0; i < kCellBytes / 2; ++i) {
     if (part >> i & 1) cell.writes[i] = {order.now, thread};
   }
   cell.last_write = order.now;
   cell.written |= part;
+  cell.written_whole = part == 0xFF;
 }
 
 }  // namespace
@@ -96,6 +111,7 @@ void stamp_write(Cell& cell, uint8_t part, int thread) {
 void start_shared(int bytes) {
   allocated = std::min(bytes, kCapacity);
   std::memset(memory, 0xFF, allocated);
+  for (auto& fences : proxy_fences) fences.clear();
 }
 
 const char* read_shared(int offset, int bytes, int thread, Site site) {
@@ -105,11 +121,7 @@ const char* read_shared(int offset, int bytes, int thread, Site site) {
   check_after_writes(cell, offset, part, thread, site, "read");
   if (part & ~cell.written) report_at("initcheck", offset, site, "is read, but nothing wrote it");
 
-  Access& read = cell.reads[running.wave()];
-  const bool alone = read.time < order.last_barrier || read.thread == thread;
-  read = {order.now, alone ? thread : kSeveralLanes};
-  cell.read = cell.last_read < order.last_barrier ? part : cell.read | part;
-  cell.last_read = order.now;
+  stamp_read(cell, part, thread);
   cell.read_site = site;
   return memory + offset;
 }
@@ -135,6 +147,32 @@ void end_shared_write(int offset, int thread) {
   Cell& cell = cells[offset / kCellBytes];
   cell.copy_in_flight = false;
   stamp_write(cell, 0xFF, thread);
+}
+
+void fence_async_proxy() {
+  proxy_fences[running.thread].push_back(order.now);
+  ++order.now;
+}
+
+void begin_async_read(int offset, Site site) {
+  read_shared(offset, kCellBytes, running.thread, site);
+  if (!settings.checks) return;
+  Cell& cell = cells[offset / kCellBytes];
+  ++cell.reads_in_flight;
+  const auto [time, writer] = cell.writes[0];
+  const auto fence = std::lower_bound(proxy_fences[writer].begin(), proxy_fences[writer].end(), time);
+  if (fence == proxy_fences[writer].end() || !is_ordered_before(writer, *fence, running.thread)) {
+    report_at("racecheck", offset, site,
+              "is read by a product with no proxy fence after the write at " + cell.write_site.spell());
+  }
+}
+
+const char* peek_shared(int offset) { return memory + offset; }
+
+void end_async_read(int offset) {
+  if (!settings.checks) return;
+  --cells[offset / kCellBytes].reads_in_flight;
+  stamp_read(cells[offset / kCellBytes], 0xFF, kSeveralLanes);
 }
 
 }  // namespace emulator

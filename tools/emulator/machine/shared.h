@@ -15,4 +15,11 @@ char* write_shared(int offset, int bytes, int thread, Site site);
 char* begin_shared_write(int offset, int thread, Site site);
 void end_shared_write(int offset, int thread);
 
+// wgmma reads 16 bytes through the async proxy, at any time from its start until its warp has waited
+// for it. It sees a write only if the writer has fenced since.
+void fence_async_proxy();
+void begin_async_read(int offset, Site site);
+const char* peek_shared(int offset);
+void end_async_read(int offset);
+
 }  // namespace emulator

@@ -1,0 +1,101 @@
+// Flash attention on Hopper. One warpgroup gathers pages and two multiply. A tile's softmax runs
+// while the tile before it is multiplied by V, so turn t of the ring holds K of tile t and V of t - 1.
+#pragma once
+
+#include "attention/epilogue.h"
+#include "attention/queries.h"
+#include "attention/scores.h"
+#include "pipeline/plain_staging.h"
+#include "pipeline/ring.h"
+
+namespace fmha {
+
+template <class Tile>
+class ProducerConsumer {
+  using A = Arch<Tile>;
+  static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+  static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168,
+                "a block starts with 168 for each thread");
+
+ public:
+  static FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& work,
+                                 SharedAddress shared, MaxPageTableIdx max_page_table_idx) {
+    const int consumer_groups = ceil_div<int>(work.rows, A::kGroupRows);
+    const Ring<Tile> ring(shared, consumer_groups * A::kGroupThreads);
+    const KeyRange range = key_range(arguments.params, work, Tile::kKeys);
+    const int group = isa::uniform(isa::thread_index() / A::kGroupThreads);
+    if (group == Tile::kRows / A::kGroupRows) {
+      isa::shrink_registers<kProducerRegisters>();
+      // Without keys the table may have no entry at all.
+      if (range.begin < range.end) produce(arguments, work, range, ring, max_page_table_idx);
+    } else {
+      isa::grow_registers<kConsumerRegisters>();
+      if (group < consumer_groups) consume(arguments, work, range, ring, shared);
+    }
+  }
+
+ private:
+  static FMHA_DEVICE void produce(const AttentionArguments& arguments, const WorkItem& work,
+                                  const KeyRange& range, const Ring<Tile>& ring,
+                                  MaxPageTableIdx max_page_table_idx) {
+    const auto look_up = [&](uint32_t turn) {
+      return PageLookup<Tile>(arguments.params, work, range.tiles.first_key(range.begin + turn),
+                              max_page_table_idx);
+    };
+    const uint32_t tiles = range.end - range.begin;
+    PlainStaging<Tile> staging(arguments.params, work.kv_head, range.live, GlobalAddress(arguments.filler));
+    PageLookup<Tile> pages = look_up(0), previous_pages = pages;
+    for (uint32_t turn = 0; turn <= tiles; ++turn) {
+      const SharedAddress stage = ring.wait_until_empty(turn);
+      if (turn < tiles) staging.start_keys(pages, stage);
+      if (turn > 0) staging.start_values(previous_pages, stage);
+      previous_pages = pages;
+      pages = look_up(turn + 1);
+      staging.finish(stage);
+      ring.publish(turn);
+    }
+  }
+
+  static FMHA_DEVICE void consume(const AttentionArguments& arguments, const WorkItem& work,
+                                  const KeyRange& range, const Ring<Tile>& ring, SharedAddress shared) {
+    const Wave<Tile> wave(arguments.params, work);
+    const uint32_t tiles = range.end - range.begin;
+    typename A::Output output;
+    OnlineSoftmax<Tile> softmax;
+    if (tiles > 0) {
+      const Logits<Tile> logits(wave, work);
+      typename A::Queries queries(shared);
+      load_queries(queries, wave, work, GlobalAddress(arguments.filler));
+      ring.share_queries();
+
+      typename A::Scores scores;
+      typename A::Weights weights;
+      const auto weigh = [&](uint32_t turn) {
+        logits.apply(scores, range.tiles.first_key(range.begin + turn));
+        return softmax.weigh(scores, wave.lane);
+      };
+      A::start_scores(scores, queries, ring.wait_until_full(0));
+      A::template finish<0>(scores);
+      ring.release(0);
+      weigh(0);
+      weights.set(scores);
+
+      for (uint32_t turn = 1; turn < tiles; ++turn) {
+        const SharedAddress stage = ring.wait_until_full(turn);
+        A::start_scores(scores, queries, stage);
+        A::start_values(output, weights, stage);
+        A::template finish<1>(scores);
+        const auto corrections = weigh(turn);
+        A::template finish<0>(output);
+        ring.release(turn);
+        corrections.apply(output);
+        weights.set(scores);
+      }
+      A::start_values(output, weights, ring.wait_until_full(tiles));
+      A::template finish<0>(output);
+    }
+    write_results(wave, arguments.schedule, softmax, output);
+  }
+};
+
+}  // namespace fmha

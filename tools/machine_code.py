@@ -1,0 +1,91 @@
+"""The kernels in a built library, with their resources and disassembled instructions."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from fmha.code_objects import CodeObject, Kernel, read_code_objects
+from tools import toolchain
+
+_ATTENTION = re.compile(r"AttentionKernelILNS_5DTypeE(\d)ELi(\d+)ELNS_8TileKindE(\d)")
+_TYPES = {"1": "fp16", "2": "bf16"}
+_KINDS = {"0": "large", "1": "small", "2": "general", "3": "wgmma"}
+_AMD_LINE = re.compile(r"^\s+(\w+)\s*(.*?)\s*// ([0-9A-F]+):")
+_NVIDIA_LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*([\w.]+)\s*(.*?)\s*;")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    address: int
+    opcode: str
+    operands: str
+    jumps_to: int | None = None
+    conditional: bool = False
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    target: str
+    resources: Kernel
+    instructions: list[Instruction]
+
+    @property
+    def variant(self) -> tuple[str, int, str] | None:
+        """An attention kernel's element type, head-size bucket and kind."""
+        match = _ATTENTION.search(self.resources.name)
+        return (_TYPES[match[1]], int(match[2]), _KINDS[match[3]]) if match else None
+
+    @property
+    def name(self) -> str:
+        if self.variant:
+            return " ".join(map(str, self.variant))
+        return re.findall(r"([A-Z][a-z]+)Kernel", self.resources.name)[0].lower()
+
+
+def read_kernels(library: Path) -> list[CompiledKernel]:
+    kernels = []
+    for code in read_code_objects(library):
+        if code.kind in ("hsaco", "cubin") and code.kernels:
+            listing = _disassemble(code)
+            kernels += [CompiledKernel(code.target, kernel, listing[kernel.name]) for kernel in code.kernels]
+    # Only sm_90a's wgmma kernels have a body.
+    kernels = [kernel for kernel in kernels if "wgmma" not in kernel.name or kernel.target == "sm_90a"]
+    return sorted(kernels, key=lambda kernel: (kernel.target, kernel.variant or ("~", 0, kernel.name)))
+
+
+def _disassemble(code: CodeObject) -> dict[str, list[Instruction]]:
+    amd = code.kind == "hsaco"
+    command = [toolchain.find("llvm-objdump"), "-d"] if amd else [toolchain.find("nvdisasm"), "-c", "-ndf"]
+    with tempfile.NamedTemporaryFile() as image:
+        image.write(code.image)
+        image.flush()
+        text = subprocess.check_output([*map(str, command), image.name], text=True)
+    parts = re.split(r"^[0-9a-f]+ <(\w+)>:$" if amd else r"^\.text\.(\w+):$", text, flags=re.MULTILINE)
+    parse = _parse_amd if amd else _parse_nvidia
+    return {name: parse(body) for name, body in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def _parse_amd(body: str) -> list[Instruction]:
+    instructions = []
+    for match in filter(None, map(_AMD_LINE.match, body.splitlines())):
+        opcode, operands, address = match[1], match[2], int(match[3], 16)
+        jumps_to = None
+        if opcode.startswith(("s_branch", "s_cbranch")):
+            words = (int(operands) + 0x8000) % 0x10000 - 0x8000  # signed, from the next instruction
+            jumps_to = address + 4 + 4 * words
+        instructions.append(Instruction(address, opcode, operands, jumps_to, opcode.startswith("s_cbranch")))
+    return instructions
+
+
+def _parse_nvidia(body: str) -> list[Instruction]:
+    labels = dict(re.findall(r"^(\.L_x_\d+):\s+/\*([0-9a-f]+)\*/", body, flags=re.MULTILINE))
+    instructions = []
+    for match in filter(None, map(_NVIDIA_LINE.match, body.splitlines())):
+        address, predicate, opcode, operands = match.groups()
+        label = re.search(r"\.L_x_\d+", operands) if opcode.startswith("BRA") else None
+        jumps_to = int(labels[label[0]], 16) if label and label[0] in labels else None
+        conditional = bool(predicate) or (jumps_to is not None and "," in operands)
+        instructions.append(Instruction(int(address, 16), opcode, operands, jumps_to, conditional))
+    return instructions

@@ -1,0 +1,39 @@
+"""Finds the GPU compilers and disassemblers of a machine that may have no GPU."""
+
+import os
+import shutil
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+AMD_TARGETS = ("gfx942", "gfx950")
+NVIDIA_TARGETS = ("sm_80", "sm_90a", "sm_100f", "sm_120")
+
+# Debian has clang and the HIP 5.2 headers but no device libraries, which the kernels do without.
+_HIP_FLAGS = ("-x", "hip", "--rocm-path=/usr", "-nogpulib", "-D__AMDGCN_WAVEFRONT_SIZE=64")
+
+
+class MissingToolError(RuntimeError):
+    pass
+
+
+def find(name: str) -> Path:
+    """Prefers Debian's LLVM 22, since an older one does not know gfx950."""
+    if path := shutil.which(f"{name}-22") or shutil.which(name):
+        return Path(path)
+    raise MissingToolError(f"{name} is not on PATH; ci/install-tools installs it")
+
+
+def hip_compiler() -> list[str]:
+    clang = find("clang++")
+    if not Path("/usr/include/hip/hip_runtime.h").exists():
+        raise MissingToolError(
+            "the HIP headers (libamdhip64-dev) are missing; ci/install-tools installs them"
+        )
+    return [str(clang), *_HIP_FLAGS]
+
+
+def cuda_home() -> Path:
+    for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda"):
+        if home and Path(home, "bin", "nvcc").exists():
+            return Path(home)
+    return find("nvcc").resolve().parents[1]
