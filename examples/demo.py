@@ -5,9 +5,8 @@ The model comes from transformers; the cache, the page tables and the scheduler 
 
 import argparse
 import copy
-import os
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -45,7 +44,7 @@ QUESTIONS = [
     "prepare them for the trip. What can visitors see on Gull Rock today?",
 ]
 
-attention_seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+attention_seconds: dict[str, float] = defaultdict(float)
 
 
 @contextmanager
@@ -190,7 +189,8 @@ def main() -> None:
     AttentionMaskInterface.register("stock_demo", AttentionMaskInterface()["sdpa"])
     chat = load()
     prompts = [chat.encode(SYSTEM, question) for question in QUESTIONS]
-    shared = len(os.path.commonprefix(prompts)) // PAGE_SIZE * PAGE_SIZE  # type: ignore[arg-type]
+    common = next(i for i, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
+    shared = common // PAGE_SIZE * PAGE_SIZE
     print(f"{chat.name} on {DEVICE}, {chat.model.dtype}")
     print(f"Shuffled pages of {PAGE_SIZE} tokens, chunks of {CHUNK}, a shared prefix of {shared}", flush=True)
 

@@ -35,9 +35,9 @@ def measure(model: Any, prompts: list[list[int]], new_tokens: int, step: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[2048, 1024], help="one per prompt")
-    parser.add_argument("--new-tokens", type=int, default=16)
+    parser.add_argument("--new-tokens", type=int, default=12)
     parser.add_argument("--step-tokens", type=int, default=512, help="generate_batch's max_batch_tokens")
-    parser.add_argument("--rounds", type=int, default=2, help="the best of these is shown")
+    parser.add_argument("--rounds", type=int, default=1, help="the best of these is shown")
     args = parser.parse_args()
     if min(*args.prompt_tokens, args.step_tokens, args.rounds, args.new_tokens - 1) < 1:
         parser.error("--new-tokens must be at least 2, and the other numbers at least 1")
@@ -47,6 +47,7 @@ def main() -> None:
     torch.manual_seed(0)
     prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in args.prompt_tokens]
     print(f"{chat.name} on {DEVICE}, {model.dtype}, {torch.get_num_threads()} threads", flush=True)
+    measure(model, [prompts[0][:16]], 2, args.step_tokens)  # brings the weights into memory
     runs: dict[str, list[list[float]]] = {"stock": [], "fmha": []}
     tokens = {}
     for _ in range(args.rounds):

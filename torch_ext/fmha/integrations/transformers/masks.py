@@ -10,7 +10,7 @@ from fmha import ops
 
 
 def make_mask(**request: Any) -> Tensor | None:
-    """Only the padding, `[B, keys]` or None, if `causal` and a window can say the rest; else `[B, 1, q, kv]`."""
+    """The padding (`[B, keys]` or None) if `causal` and a window say the rest, else `[B, 1, rows, keys]`."""
     padding, q_offset = request.get("attention_mask"), request.get("q_offset", 0)
     end = request.get("kv_offset", 0) + request["kv_length"]
     # A static cache has unused slots after the rows, and keeps its offset on the device.
@@ -21,7 +21,8 @@ def make_mask(**request: Any) -> Tensor | None:
     )
     if (causal or bidirectional) and (padding is None or padding.shape[-1] == end):
         return padding
-    return sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return sdpa_mask(**request)
 
 
 def mask_options(mask: Tensor | None, batch: int, q_len: int, kv_len: int) -> ops.Options:

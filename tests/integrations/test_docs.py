@@ -1,0 +1,21 @@
+import pytest
+
+from tests.helpers import run_python
+from tests.integrations import hub
+from tests.integrations.snippets import snippets
+
+
+@pytest.mark.parametrize("page", ["aiter", "flash-attn", "flashinfer", "distributed", "transformers"])
+def test_snippet(page):
+    if page == "transformers":
+        hub.require(hub.models.NAME)
+    (code,) = snippets(f"{page}.md")
+    assert "assert" in code
+    exec(code, {})
+
+
+def test_importing_fmha_loads_no_adapter():
+    done = run_python("-c", "import sys, fmha; print(*sys.modules)")
+    loaded = set(done.stdout.split())
+    assert "fmha.ops" in loaded
+    assert not loaded & {"fmha.compat", "fmha.integrations", "fmha.distributed", "transformers"}

@@ -1,0 +1,21 @@
+"""The SGLang plugin: `--attention-backend fmha`. See docs/sglang.md."""
+
+from typing import Any
+
+NAME = "fmha"
+
+
+def register() -> None:
+    """SGLang calls this at start-up. It loads the back end only if a user asks for it."""
+    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
+
+    if NAME not in ATTENTION_BACKENDS:
+        add_attention_backend_choices([NAME])
+        register_attention_backend(NAME)(_create_backend)
+
+
+def _create_backend(model_runner: Any) -> Any:
+    from .backend import FmhaBackend
+
+    return FmhaBackend(model_runner)
