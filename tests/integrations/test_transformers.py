@@ -28,6 +28,7 @@ DECODERS = {
     "llama": GROUPED,
     "mistral": GROUPED | dict(sliding_window=6),
     "gemma2": GROUPED | dict(sliding_window=6, attn_logit_softcapping=0.5, tie_word_embeddings=False),
+    "phimoe": GROUPED | dict(sliding_window=6, num_local_experts=2),  # tells only the mask of its window
     "gpt_oss": GROUPED | dict(sliding_window=6, num_local_experts=2, num_experts_per_tok=1),
 }
 PROMPTS = [[(7 * i + length) % 98 + 2 for i in range(length)] for length in (21, 3, 12)]
@@ -65,6 +66,15 @@ def generate_batch(model):
     batching = ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=8, return_logprobs=True)
     greedy = GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1)
     return list(model.generate_batch(PROMPTS, greedy, batching).values())
+
+
+def assert_generate_batch_matches(stock, ours):
+    for prompt, result in zip(PROMPTS, generate_batch(ours), strict=True):
+        logits = stock(torch.tensor([prompt + result.generated_tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        best = logits.log_softmax(-1).max(-1)
+        assert len(result.generated_tokens) == 8
+        assert result.generated_tokens == best.indices.tolist()
+        assert_near(torch.tensor(result.logprobs), best.values)
 
 
 @every_decoder
@@ -109,12 +119,7 @@ def test_generate_batch_reads_the_pool_in_place(kind, monkeypatch):
     monkeypatch.setattr(PagedAttentionCache, "__init__", note_pool)
     monkeypatch.setattr(ops, "batch_prefill", note_read)
     stock, ours = pair(kind)
-    for prompt, result in zip(PROMPTS, generate_batch(ours), strict=True):
-        logits = stock(torch.tensor([prompt + result.generated_tokens[:-1]])).logits[0, len(prompt) - 1 :]
-        best = logits.log_softmax(-1).max(-1)
-        assert len(result.generated_tokens) == 8
-        assert result.generated_tokens == best.indices.tolist()
-        assert_near(torch.tensor(result.logprobs), best.values)
+    assert_generate_batch_matches(stock, ours)
     assert any(in_pool for in_pool, _ in reads)
     assert all(in_pool or only_new_keys for in_pool, only_new_keys in reads)
 
@@ -127,16 +132,27 @@ def test_switching_back_restores_stock_generate_batch(monkeypatch):
     assert [result.generated_tokens for result in generate_batch(model)] == ours
 
 
-@pytest.mark.parametrize("with_lengths", [False, True])
-def test_packed_prompts_do_not_see_each_other(with_lengths):
-    stock, ours = pair("gemma2")
+def test_generate_batch_with_latent_attention():
+    ranks = dict(kv_lora_rank=16, q_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16)
+    stock, ours = pair("deepseek_v3", num_key_value_heads=4, first_k_dense_replace=2, **ranks)
+    assert_generate_batch_matches(stock, ours)
+
+
+def test_generate_batch_refuses_keys_changed_after_caching():
+    _, model = pair("diffllama", **GROUPED)
+    assert "changes K or V after caching" in generate_batch(model)[0].error
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("told_by", ["positions", "offsets", "both"])
+def test_packed_prompts_do_not_see_each_other(kind, told_by):
+    stock, ours = pair(kind)
     starts = torch.tensor([0, 21, 24, 36], dtype=torch.int32)
-    logits = ours(
-        input_ids=torch.tensor([[token for prompt in PROMPTS for token in prompt]]),
-        position_ids=torch.cat([torch.arange(len(prompt)) for prompt in PROMPTS])[None],
-        use_cache=False,
-        **dict(cu_seq_lens_q=starts, cu_seq_lens_k=starts) if with_lengths else {},
-    ).logits
+    positions = dict(position_ids=torch.cat([torch.arange(len(prompt)) for prompt in PROMPTS])[None])
+    offsets = dict(cu_seq_lens_q=starts, cu_seq_lens_k=starts)
+    packing = dict(positions=positions, offsets=offsets, both=positions | offsets)[told_by]
+    ids = torch.tensor([[token for prompt in PROMPTS for token in prompt]])
+    logits = ours(ids, use_cache=False, **packing).logits
     assert_near(logits, torch.cat([stock(torch.tensor([prompt])).logits for prompt in PROMPTS], 1))
 
 

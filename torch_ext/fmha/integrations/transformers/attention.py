@@ -47,16 +47,19 @@ def attend(
         sink_logits=None if s_aux is None else s_aux.float(),
     )
     batch, _, q_len, _ = query.shape
-    if "read_index" in kwargs and KEYWORD not in kwargs:
-        raise NotImplementedError("fmha does not support generate_batch with layers that share a KV cache")
     if (cache := kwargs.get(KEYWORD)) is not None:
-        out = cache.attend(query, key, value, options)
+        return cache.attend(query, key, value, options)[None], None
+
+    q, k, v = (_tokens_first(states) for states in (query, key, value))
+    packing = (
+        None if kwargs.get("cu_seq_lens_q") is None else (kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
+    )
+    if attention_mask is not None:
+        options |= mask_options(attention_mask, packing, batch, q_len, k.shape[1])
+    if attention_mask is None and packing is not None:
+        out = _attend_packed(q, k, v, *packing, options)
     else:
-        q, k, v = (_tokens_first(states) for states in (query, key, value))
-        if attention_mask is None and kwargs.get("cu_seq_lens_q") is not None:
-            out = _attend_packed(q, k, v, kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"], options)
-        else:
-            out = _attend_padded(q, k, v, attention_mask, options)
+        out = _attend_dense(q, k, v, options)
     return out.unflatten(0, (batch, q_len)), None
 
 
@@ -67,12 +70,11 @@ def _tokens_first(states: Tensor) -> Tensor:
     return (states if states.stride(-1) == 1 else states.contiguous()).transpose(1, 2)
 
 
-def _attend_padded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: ops.Options) -> Tensor:
+def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> Tensor:
     """Each request's keys are one page, so a dense cache is read where it lies."""
     batch, q_len, kv_len = len(q), q.shape[1], k.shape[1]
     requests = torch.arange(batch + 1, device=q.device)
-    options = options | mask_options(mask, batch, q_len, kv_len)
-    options |= ops.Options(
+    options = options | ops.Options(
         seqlens_k=requests.new_full((batch,), kv_len), max_seqlen_q=q_len, max_seqlen_k=kv_len
     )
     return ops.batch_prefill(q.flatten(0, 1), k, v, requests * q_len, requests[:-1, None], **options)[0]

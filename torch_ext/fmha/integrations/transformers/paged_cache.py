@@ -34,7 +34,7 @@ class LayerCache:
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     hints: ops.Options
-    is_ring: bool
+    window: int | None  # the size of the ring in which a sliding layer keeps its keys
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: ops.Options) -> Tensor:
         if key is not self.new_key or value is not self.new_value:
@@ -43,7 +43,8 @@ class LayerCache:
             )
         q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
         options = options | self.hints
-        if self.is_ring:
+        if self.window is not None:
+            options["window_left"] = self.window - 1  # not every model passes its window on
             out = self._attend_ring(q, k, v, options)
             ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
             return out
@@ -79,11 +80,10 @@ def defer_updates_for(implementation: str) -> None:
     def update(
         self: PagedAttentionCache, key: Tensor, value: Tensor, layer_idx: int, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
-        if self.config._attn_implementation != implementation:
-            return stock_update(self, key, value, layer_idx, kwargs)
         allocator = self.layer_to_allocator[layer_idx]
-        if type(allocator) not in (FullAttentionCacheAllocator, SlidingAttentionCacheAllocator):
-            kwargs[KEYWORD] = None  # latents, which the model must gather to expand them
+        # The other kind holds MLA latents, which the model must gather to expand them.
+        holds_heads = type(allocator) in (FullAttentionCacheAllocator, SlidingAttentionCacheAllocator)
+        if self.config._attn_implementation != implementation or not holds_heads:
             return stock_update(self, key, value, layer_idx, kwargs)
         k_pool, v_pool = allocator._kv_token_views[layer_idx]  # type: ignore[attr-defined]
         kwargs[KEYWORD] = LayerCache(
@@ -98,7 +98,9 @@ def defer_updates_for(implementation: str) -> None:
             hints=ops.Options(
                 max_seqlen_q=kwargs["max_length_q"], max_seqlen_k=kwargs["max_length_k"][allocator.layer_type]
             ),
-            is_ring=isinstance(allocator, SlidingAttentionCacheAllocator),
+            window=allocator.sliding_window
+            if isinstance(allocator, SlidingAttentionCacheAllocator)
+            else None,
         )
         return key, value
 
