@@ -28,23 +28,21 @@ struct Arch : MmaLayout<Tile> {
   }
 
   static FMHA_DEVICE Scores multiply_keys(const Queries& queries, SharedAddress keys, uint32_t lane) {
-    constexpr int kKeyBlocks = Tile::kStepKeys / 8;
+    lane = isa::opaque(lane);  // no register is free to keep addresses in
     const SharedAddress own = keys + Tile::offset(lane / 4, part_of(lane));
     Scores scores;
     FMHA_UNROLL
     for (int index = 0; index < kQueryChunks; ++index) {
-      Words<4> k[kKeyBlocks];
+      Words<4> q[2 * kRowBlocks];
       FMHA_UNROLL
-      for (int n = 0; n < kKeyBlocks; ++n) {
-        k[n] = load<Words<4>>(own + (index * Tile::kPanelBytes + n * 8 * Tile::kKeyBytes));
-      }
+      for (int i = 0; i < 2 * kRowBlocks; ++i) q[i] = queries.get(index * 2 * kRowBlocks + i);
       FMHA_UNROLL
-      for (int i = 0; i < 2 * kRowBlocks; ++i) {
-        const int half = i / kRowBlocks;
-        const Words<4> q = queries.get(index * 2 * kRowBlocks + i);
+      for (int n = 0; n < Tile::kStepKeys / 8; ++n) {
+        const auto k = load<Words<4>>(own + (index * Tile::kPanelBytes + n * 8 * Tile::kKeyBytes));
         FMHA_UNROLL
-        for (int n = 0; n < kKeyBlocks; ++n) {
-          isa::mma_16x8x16<Tile::kType>(q, {k[n].word[2 * half], k[n].word[2 * half + 1]},
+        for (int i = 0; i < 2 * kRowBlocks; ++i) {
+          const int half = i / kRowBlocks;
+          isa::mma_16x8x16<Tile::kType>(q[i], {k.word[2 * half], k.word[2 * half + 1]},
                                         scores.block[i % kRowBlocks][n]);
         }
       }
@@ -54,6 +52,7 @@ struct Arch : MmaLayout<Tile> {
 
   static FMHA_DEVICE void accumulate_values(Output& output, const Scores& p, SharedAddress values,
                                             uint32_t lane) {
+    lane = isa::opaque(lane);
     FMHA_UNROLL
     for (int key = 0; key < Tile::kStepKeys; key += 16) {
       Words<4> weights[kRowBlocks];

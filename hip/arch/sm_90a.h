@@ -20,11 +20,13 @@ struct Arch<Tile<kType, kBucket, TileKind::wgmma>> : MmaLayout<Tile<kType, kBuck
   struct Queries {
     static constexpr int kPanelBytes = T::kRows * T::kKeyBytes;
     SharedAddress tile;
-    uint64_t group_descriptor;
 
-    FMHA_DEVICE explicit Queries(SharedAddress shared) : tile(shared + T::kQueriesOffset) {
-      const int group = isa::uniform(isa::thread_index() / kGroupThreads);
-      group_descriptor = wgmma_descriptor((tile + group * kGroupRows * T::kKeyBytes).offset);
+    FMHA_DEVICE explicit Queries(SharedAddress shared) : tile(shared + T::kQueriesOffset) {}
+
+    // Opaque, or the descriptors of all steps would be kept, and overflow the uniform registers.
+    FMHA_DEVICE uint64_t group_descriptor() const {
+      const int group = isa::uniform(isa::opaque(isa::thread_index()) / kGroupThreads);
+      return wgmma_descriptor((tile + group * kGroupRows * T::kKeyBytes).offset);
     }
   };
 
@@ -47,7 +49,7 @@ struct Arch<Tile<kType, kBucket, TileKind::wgmma>> : MmaLayout<Tile<kType, kBuck
   };
 
   static FMHA_DEVICE void start_scores(Scores& scores, const Queries& queries, SharedAddress stage) {
-    const uint64_t q = queries.group_descriptor, k = wgmma_descriptor(stage.offset);
+    const uint64_t q = queries.group_descriptor(), k = wgmma_descriptor(stage.offset);
     isa::fence_product_registers();
     isa::wgmma_shared<kType, T::kKeys, false>(q, k, scores.block[0]);
     FMHA_UNROLL

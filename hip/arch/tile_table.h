@@ -49,7 +49,8 @@ constexpr TileShape tile_shape(Target target, int bucket, TileKind kind) {
   if (large && target == Target::gfx942) return {64,  8,    32,  64,         32,         8, 1,            false};
   if (large && target == Target::gfx950) return {64,  8,    32,  64,         64,         8, 1,            false};
   if (amd)                               return {64,  4,    32,  32,         32,         8, wide ? 1 : 2, false};
-  if (large)                             return {32,  4,    32,  64,         32,         4, 2,            bucket == 128};
+  if (large && bucket == 64)             return {32,  4,    32,  64,         32,         4, 2,            false};
+  if (large)                             return {32,  4,    32,  32,         32,         4, 2,            true};
   if (kind == TileKind::wgmma)           return {32,  8,    16,  wgmma_keys, wgmma_keys, 4, 1,            true, 4};
   return                                        {32,  4,    16,  32,         32,         4, 2,            wide};
   // clang-format on

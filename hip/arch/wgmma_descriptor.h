@@ -14,7 +14,7 @@ FMHA_INLINE constexpr uint64_t wgmma_descriptor(uint32_t shared_offset, uint32_t
 
 // The descriptor of the operand that starts `bytes` further on.
 FMHA_INLINE constexpr uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
-  return descriptor + bytes / 16;
+  return descriptor >> 32 << 32 | uint32_t(descriptor + bytes / 16);
 }
 
 }  // namespace fmha

@@ -20,7 +20,10 @@ FMHA_DEVICE Words<4> widen_chunk(Words<4> chunk, DType stored) {
   FMHA_UNROLL
   for (int i = 0; i < 4; ++i) {
     const uint32_t pair = chunk.word[i / 2] >> i % 2 * 16;
-    wide.word[i] = Arch<Tile>::pack(widen_fp8(pair & 0xFF, stored), widen_fp8(pair >> 8 & 0xFF, stored));
+    const float low = widen_fp8(pair & 0xFF, stored), high = widen_fp8(pair >> 8 & 0xFF, stored);
+    // With nothing to round, bf16 is the upper half of fp32.
+    const uint32_t upper_halves = bit_cast<uint32_t>(high) | bit_cast<uint32_t>(low) >> 16;
+    wide.word[i] = Tile::kType == DType::bf16 ? upper_halves : Arch<Tile>::pack(low, high);
   }
   return wide;
 }

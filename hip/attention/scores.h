@@ -57,7 +57,6 @@ class Logits {
   }
 
   FMHA_DEVICE void descale_keys(Scores& scores, float key_descale) const {
-    static_assert(Tile::kStepKeys == 32);
     FMHA_UNROLL
     for (int column = 0; column < Scores::kColumns; ++column) {
       const float factor = isa::shuffle(key_descale, A::key_of(wave_.lane, column));
@@ -98,10 +97,18 @@ class Logits {
     for (int row = 0; row < kRows; ++row) {
       const int64_t start = request.mask_start + int64_t{query_of(work, row).token} * request.kv_len;
       const GlobalAddress mask = GlobalAddress(params.custom_mask) + start * stride;
-      update_row(scores, row, [&](float score, int column) {
-        const uint32_t key = smaller(lane_key(first_key) + A::key_of(0, column), request.kv_len - 1);
-        return load<uint8_t>(mask + key * stride) ? score : -kInfinity;
-      });
+      uint32_t shown = 0;
+      // Four loads at a time: the addresses of all would not fit in registers.
+      FMHA_NO_UNROLL
+      for (int first = 0; first < Scores::kColumns; first += 4) {
+        FMHA_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const uint32_t key = smaller(lane_key(first_key) + A::key_of(0, first + i), request.kv_len - 1);
+          shown |= uint32_t(load<uint8_t>(mask + key * stride) != 0) << (first + i);
+        }
+      }
+      update_row(scores, row,
+                 [&](float score, int column) { return shown >> column & 1 ? score : -kInfinity; });
     }
   }
 

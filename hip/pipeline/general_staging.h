@@ -66,11 +66,15 @@ class GeneralStaging {
     const int64_t panel_stride = (kPanelChannels >> view.channel_shift) * view.channel_stride;
     GlobalAddress source = GlobalAddress(view.data) +
                            (view.slot_offset(page, token, kv_head_) + view.channel_offset(first_channel));
-    FMHA_UNROLL
-    for (int panel = 0; panel < Tile::kPanels; ++panel, source = source + panel_stride) {
-      const bool in_head = first_channel + panel * kPanelChannels < view.channels;
-      chunks[panel] = load_chunk(wanted && in_head ? source : zeros_, view.type);
-    }
+    const auto load_all = [&](DType same_width) {
+      FMHA_UNROLL
+      for (int panel = 0; panel < Tile::kPanels; ++panel, source = source + panel_stride) {
+        const bool in_head = first_channel + panel * kPanelChannels < view.channels;
+        chunks[panel] = load_chunk(wanted && in_head ? source : zeros_, same_width);
+      }
+    };
+    // One branch around all the loads, so that their addresses need not all be held across one.
+    is_fp8(view.type) ? load_all(DType::e4m3fn) : load_all(Tile::kType);
   }
 
   FMHA_DEVICE void descale_values(bool own_key_only) {

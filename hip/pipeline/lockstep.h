@@ -41,16 +41,16 @@ FMHA_DEVICE void attend_in_lockstep(const AttentionArguments& arguments, const W
 
     for (uint32_t tile = range.begin; tile < range.end; ++tile) {
       isa::barrier();  // this tile has arrived, and every wave has left the other stage
+      const uint32_t first_key = range.tiles.first_key(tile);
+      const float descale = load_key_descale<Tile>(params, work, range.live, first_key, max_page_table_idx);
       staging.start(next_pages, stage_of(tile + 1));
       next_pages = look_up(tile + 2);
 
       FMHA_NO_UNROLL
       for (int step = 0; step < Tile::kKeys; step += Tile::kStepKeys) {
-        const uint32_t key = range.tiles.first_key(tile) + step;
+        const uint32_t key = first_key + step;
         if (!wave.seen_by_any.overlaps(key, Tile::kStepKeys)) continue;
         const SharedAddress keys = stage_of(tile) + step * Tile::kKeyBytes;
-        const float descale =
-            Tile::kGeneral ? load_key_descale(params, work, range.live, key, max_page_table_idx) : 1;
 
         typename A::Scores scores = A::multiply_keys(queries, keys, wave.lane);
         logits.apply(scores, key, descale);

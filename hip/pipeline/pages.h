@@ -61,7 +61,11 @@ class PageLookup {
   FMHA_DEVICE const TableEntry& entry(int pass) const { return entries_[pass]; }
 
  private:
-  static FMHA_DEVICE uint32_t thread() { return uint32_t(isa::thread_index()) % Tile::kStagingThreads; }
+  // NVIDIA's kernels have no registers to keep what follows from this, and AMD's no spare instructions.
+  static FMHA_DEVICE uint32_t thread() {
+    const uint32_t index = Tile::kLanes == 32 ? isa::opaque(isa::thread_index()) : isa::thread_index();
+    return index % Tile::kStagingThreads;
+  }
 
   static_assert(kPassKeys % 16 == 0, "all passes must share one swizzle");
   uint32_t first_key_;
@@ -69,9 +73,11 @@ class PageLookup {
 };
 
 // The descale of key `first_key` + lane % 32, where K has one per slot.
+template <class Tile>
 FMHA_DEVICE float load_key_descale(const PrefillParams& params, const WorkItem& work, VisibleKeys live,
                                    uint32_t first_key, MaxPageTableIdx max_page_table_idx) {
-  if (!params.cache.k_descale.per_slot) return 1.0f;
+  static_assert(!Tile::kGeneral || Tile::kKeys == 32);
+  if (!Tile::kGeneral || !params.cache.k_descale.per_slot) return 1.0f;
   const uint32_t key = first_key + uint32_t(isa::thread_index()) % 32;
   const TableEntry entry =
       read_page_table<GlobalAddress>(params, work.request.table_offset, key, max_page_table_idx);

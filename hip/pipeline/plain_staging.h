@@ -51,7 +51,8 @@ class PlainStaging {
     for (int pass = 0; pass < Pages::kPasses; ++pass) {
       const TableEntry& entry = pages.entry(pass);
       const int64_t page = params_.batch.page_table.value(entry.page);
-      const bool usable = live_.contains(pages.key(pass)) && in_pool(params_.cache, page);
+      // No short circuit: a branch here would put the two addresses in scratch memory.
+      const bool live = live_.contains(pages.key(pass)), usable = live & in_pool(params_.cache, page);
       // Unsigned, since an unusable page id may overflow this.
       const uint64_t offset = uint64_t(page) * cache.page_stride + uint64_t{entry.token} * cache.token_stride;
       const GlobalAddress slot = GlobalAddress(cache.data) + kv_head_ * cache.head_stride + offset;

@@ -13,9 +13,8 @@ namespace fmha {
 template <class Tile>
 class ProducerConsumer {
   using A = Arch<Tile>;
-  static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-  static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168,
-                "a block starts with 168 for each thread");
+  static constexpr int kProducerRegisters = Tile::kHeadSize == 256 ? 40 : 56;
+  static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;  // all start with 168
 
  public:
   static FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& work,

@@ -27,9 +27,26 @@ class CheckError(AssertionError):
 class EmulatedDevice:
     """Call it like `torch.ops.fmha.batch_prefill`; the other ops are its methods. Tensors are on the CPU."""
 
-    def __init__(self, library: Path, settings: _native.Settings) -> None:
-        self.machine, self._ops = _native.load(library)
-        self._settings = settings
+    def __init__(
+        self,
+        library: Path,
+        target: str,
+        *,
+        checks: bool = True,
+        eager: bool = False,
+        compute_units: int | None = None,
+        count_bank_conflicts: bool = False,
+    ) -> None:
+        """
+        Args:
+            checks: Without them, a stray access goes to the real address, where a guard page can see it.
+            eager: Asynchronous work completes as early as is legal and not as late, and waves run in reverse.
+            compute_units: The size of the device, which decides how keys are split.
+            count_bank_conflicts: Adds them to `counts`, slowly.
+        """
+        self.machine = _native.load(library)
+        units = compute_units or _COMPUTE_UNITS[target]
+        self._settings = _native.Settings(checks, eager, count_bank_conflicts, units)
         self.counts = _native.Counts()
 
     def batch_prefill(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
@@ -63,7 +80,8 @@ class EmulatedDevice:
     def _run(
         self, name: str, writable: tuple[str, ...], args: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
-        op = getattr(self._ops, name).default
+        with _one_call_at_a_time:
+            op = getattr(self.machine.ops, name).default
         named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | options
         with self.launching(
             {key: value for key, value in named.items() if isinstance(value, Tensor)}, writable
@@ -71,26 +89,11 @@ class EmulatedDevice:
             return op(*args, **options)
 
 
-def emulate(
-    target: str,
-    *,
-    checks: bool = True,
-    eager: bool = False,
-    source: Path = HIP,
-    compute_units: int | None = None,
-    count_bank_conflicts: bool = False,
-) -> EmulatedDevice:
+def emulate(target: str, *, source: Path = HIP, **settings: Any) -> EmulatedDevice:
     """Returns the ops as `target`'s kernels compute them. The first use builds them.
 
-    Args:
-        target: One of `TARGETS`.
-        checks: Without them, a stray access goes to the real address, where a guard page can see it.
-        eager: Asynchronous work completes as early as is legal instead of as late, and waves run in reverse.
-        source: A copy of `hip/` to build in its place.
-        compute_units: The size of the device, which decides how keys are split.
-        count_bank_conflicts: Adds them to `counts`, slowly.
+    `source` is a copy of `hip/` to build in its place, and `settings` are `EmulatedDevice`'s.
     """
     if target not in TARGETS:
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
-    settings = _native.Settings(checks, eager, count_bank_conflicts, compute_units or _COMPUTE_UNITS[target])
-    return EmulatedDevice(build(target, product_kernels(Path(source).resolve())), settings)
+    return EmulatedDevice(build(target, product_kernels(Path(source).resolve())), target, **settings)

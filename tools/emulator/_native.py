@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,12 @@ class Machine:
 
     def __init__(self, path: Path) -> None:
         self.library = ctypes.CDLL(str(path))
+        self._namespace = f"emulated_{path.stem}"
+
+    @cached_property
+    def ops(self) -> Any:
+        self.library.register_ops(c_char_p(self._namespace.encode()))
+        return getattr(torch.ops, self._namespace)
 
     def begin_call(self, settings: Settings, tensors: dict[str, Tensor], writable: tuple[str, ...]) -> None:
         self.library.begin_call(ctypes.byref(settings))
@@ -63,10 +69,4 @@ class Machine:
         return counts
 
 
-@cache
-def load(path: Path) -> tuple[Machine, Any]:
-    """Returns the library and its namespace of ops."""
-    machine = Machine(path)
-    namespace = f"emulated_{path.stem}"
-    machine.library.register_ops(c_char_p(namespace.encode()))
-    return machine, getattr(torch.ops, namespace)
+load = cache(Machine)

@@ -1,5 +1,4 @@
-// The product's GPU back end, registered for CPU tensors under a namespace of its own, and the
-// functions through which Python describes a call.
+// The product's GPU back end, registered for CPU tensors under a namespace of its own.
 #include <cstring>
 
 #include "gpu_backend.h"
@@ -29,31 +28,9 @@ struct EmulatedRuntime {
 
 }  // namespace
 
-#pragma GCC visibility push(default)
-extern "C" {
-
-void register_ops(const char* name) {
+extern "C" __attribute__((visibility("default"))) void register_ops(const char* name) {
   // Never destroyed: torch may be gone by the time that static objects are.
   fmha::define_ops(*new fmha::Library(fmha::Library::Kind::DEF, name, nullptr, __FILE__, __LINE__));
   fmha::Ops<fmha::GpuBackend<EmulatedRuntime>>::implement(
       *new fmha::Library(fmha::Library::Kind::IMPL, name, "CPU", __FILE__, __LINE__));
 }
-
-void begin_call(const emulator::Settings* settings) {
-  emulator::settings = *settings;
-  emulator::counts = {};
-  emulator::forget_buffers();
-}
-
-void add_argument(const char* name, const void* base, int element_bytes,
-                  const emulator::Dimension* dimensions, int rank, bool writable) {
-  emulator::add_buffer(name, base, element_bytes, {dimensions, dimensions + rank}, writable);
-}
-
-void limit_table_reads(const emulator::TableSpan* spans, int64_t requests) {
-  emulator::set_table_spans(spans, requests);
-}
-
-void read_counts(emulator::Counts* counts) { *counts = emulator::counts; }
-}
-#pragma GCC visibility pop

@@ -104,16 +104,17 @@ def _compile(unit: Unit) -> Path:
     )
 
 
-def build(target: str, kernels: Sequence[Unit]) -> Path:
-    """Links `kernels` with the emulated machine and the product's binding. Cached by their sources' hash."""
-    binding = [path for path in sorted(BINDING.glob("*.cpp")) if not path.stem.endswith("_backend")]
+def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
+    """Links `kernels` with the emulated machine and, `with_ops`, the product's binding. Cached by source hash."""
+    checks = [path for path in sorted(BINDING.glob("*.cpp")) if not path.stem.endswith("_backend")]
+    binding = [EMULATOR / "binding.cpp", *checks] if with_ops else []
     units = [
         *(Unit(unit.path, unit.hip, target_flags(target) + unit.flags) for unit in kernels),
         Unit(EMULATOR / "device.cpp", flags=target_flags(target)),
         *(Unit(path, flags=("-O3",)) for path in sorted(EMULATOR.glob("machine/*.cpp"))),
-        *(Unit(path, flags=_TORCH_FLAGS) for path in (EMULATOR / "binding.cpp", *binding)),
+        *(Unit(path, flags=_TORCH_FLAGS) for path in binding),
     ]
-    folders = [*sorted({unit.hip for unit in units}), EMULATOR]
+    folders = [*sorted({unit.hip for unit in units}), EMULATOR.parent]
     headers = [path for folder in folders for path in sorted(folder.rglob("*.h"))] + sorted(
         BINDING.glob("*.h")
     )

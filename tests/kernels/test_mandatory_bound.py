@@ -1,0 +1,77 @@
+"""`max_page_table_idx` cannot be left out or swapped, and the reproducer fails without its clamp."""
+
+import shutil
+import signal
+
+import pytest
+
+from fmha.testing import assert_close, make_batch
+from tests.helpers import BF16, run_python
+from tools import emulator
+from tools.emulator.build import HIP, BuildError, run_compiler, target_flags
+from tools.mutate.mutants import emulate_one_instance
+
+CALLER = """
+#include "pipeline/attention_kernel.h"
+using namespace fmha;
+void call(const AttentionArguments& arguments, const WorkItem& work, SharedAddress shared, MaxPageTableIdx bound) {{
+  {};
+}}
+"""
+CALLS = {
+    "reader": "read_page_table<GlobalAddress>(arguments.params, 0, 5{})",
+    "lockstep": "attend_in_lockstep<Tile<DType::f16, 64, TileKind::small>>(arguments, work, shared{})",
+    "hopper": "ProducerConsumer<Tile<DType::f16, 64, TileKind::wgmma>>::attend(arguments, work, shared{})",
+}
+CLAMP = "smaller(wanted, max_page_table_idx.value())"
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_caller_without_the_bound_does_not_compile(call, tmp_path):
+    def compile_with(last_argument):
+        (tmp_path / "caller.cpp").write_text(CALLER.format(call.format(last_argument)))
+        run_compiler([*target_flags("sm_90a"), "-fsyntax-only", tmp_path / "caller.cpp"])
+
+    compile_with(", bound")
+    for wrong in ("", ", work.request.kv_len", ", {}"):
+        with pytest.raises(BuildError, match=r"caller\.cpp:5:\d+: error"):
+            compile_with(wrong)
+
+
+@pytest.fixture(scope="module")
+def unclamped(tmp_path_factory):
+    source = shutil.copytree(HIP, tmp_path_factory.mktemp("unclamped") / "hip")
+    reader = source / "core" / "page_table.h"
+    assert reader.read_text().count(CLAMP) == 1
+    reader.write_text(reader.read_text().replace(CLAMP, "wanted"))
+    return source
+
+
+def small_batch(kv_lens):
+    return make_batch([3] * len(kv_lens), kv_lens, heads=1, dtype=BF16, table="csr", causal=True)
+
+
+GUARDED_RUN = """
+import sys
+from pathlib import Path
+from tests.guard_page import guarded
+from tests.kernels.test_mandatory_bound import emulate_one_instance, small_batch
+batch = small_batch([122])
+emulate_one_instance("gfx942", Path(sys.argv[1]), checks=False)(*batch.args[:4], guarded(batch.page_table), **batch.options)
+"""
+
+
+def test_without_the_clamp_the_guard_page_faults(unclamped):
+    assert run_python("-c", GUARDED_RUN, HIP).returncode == 0
+    assert run_python("-c", GUARDED_RUN, unclamped).returncode == -signal.SIGSEGV
+
+
+def test_without_the_clamp_only_memcheck_sees_a_read_of_the_next_request(unclamped):
+    batch = small_batch([122, 400])
+    batch.cu_seqlens_q[2] = 3  # the second request has no rows, so every read stays inside the table
+    unchecked = emulate_one_instance("gfx942", unclamped, checks=False)
+    assert_close(unchecked(*batch.args, **batch.options), *batch.args, **batch.options)
+    with pytest.raises(
+        emulator.CheckError, match=r"page_table at byte \d+ is outside the entries of request 0"
+    ):
+        emulate_one_instance("gfx942", unclamped)(*batch.args, **batch.options)

@@ -1,0 +1,34 @@
+"""Each instruction does what its vendor describes, emulated and on a real GPU."""
+
+import pytest
+
+from tests.backends import needs_gpu
+from tools import probes, toolchain
+from tools.probes import harness
+
+EMULATED = [(target, name) for target, checks in probes.PROBES.items() for name in checks]
+ON_THIS_GPU = [pytest.param(None, marks=needs_gpu())]
+
+
+@pytest.mark.parametrize(("target", "name"), EMULATED)
+def test_emulated_instruction(target, name):
+    probes.check(name, target, harness.emulated_runner(probes.SOURCE, target))
+
+
+@pytest.mark.parametrize("_", ON_THIS_GPU, ids=["gpu"])
+def test_real_instructions(_, subtests):
+    target = harness.gpu_target()
+    for name in probes.PROBES[target]:
+        with subtests.test(name):
+            probes.check(name, target, harness.gpu_runner(probes.SOURCE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", probes.PROBES)
+def test_probes_compile_for_hardware(target, tmp_path):
+    if target in toolchain.AMD_TARGETS:
+        compiler = [*toolchain.hip_compiler(), f"--offload-arch={target}", "-D__HIP_PLATFORM_AMD__", "-fPIC"]
+    else:
+        compiler = harness.nvcc_command(toolchain.cuda_home(), target.removeprefix("sm_"))
+    harness.compile_for_gpu(probes.SOURCE, compiler, tmp_path / "probes.so")
+    assert b"ProbeKernel" in (tmp_path / "probes.so").read_bytes()

@@ -1,0 +1,18 @@
+"""ci/gpu also runs these under compute-sanitizer."""
+
+import pytest
+
+from tests.backends import EMULATED, GPU_LIKE, Backend, on
+from tests.safety.hard_cases import HARD_CASES
+
+
+@on(*GPU_LIKE)
+@pytest.mark.parametrize("case", HARD_CASES)
+def test_hard_case(backend, case):
+    case(backend)
+
+
+@pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.parametrize("case", HARD_CASES)
+def test_hard_case_with_the_earliest_timing(target, case):
+    case(Backend.named(target, eager=True))

@@ -1,0 +1,1 @@
+"""Removes the kernels' safeguards one at a time, to show that the tests notice."""

@@ -1,0 +1,102 @@
+"""Finds the safeguards in the kernel source by their form, so that new ones are covered too."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tools.emulator import EmulatedDevice
+from tools.emulator.build import HIP, Unit, build
+
+# The rest is host code, arithmetic, or the folder that the emulator replaces.
+_NOT_KERNEL_LOGIC = re.compile(
+    r"isa/|instances/|launch\.|call_plan|dispatch|tile_table|basics|numeric|divisor|device"
+)
+
+_BALANCED = r"(?:[^(),;]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))+"
+_ARGUMENTS = rf"{_BALANCED}(?:,{_BALANCED})*"
+
+# (kind, pattern, what takes the place of its group 1)
+_RULES = (
+    ("barrier", r"(isa::barrier\(\));", "void()"),
+    ("wait", rf"(isa::(?:wait_|fence_|commit_|arrive)\w*(?:<\w+>)?\((?:{_ARGUMENTS})?\));", "void()"),
+    (
+        "clamp",
+        rf"\b((?:smaller|larger|clamped)(?:<\w+>)?\((?P<kept>{_BALANCED}),{_ARGUMENTS}\))",
+        r"(\g<kept>)",
+    ),
+    (
+        "bounds test",
+        rf"\bif \((?=[^;{{]*(?:[<>]=? |in_pool|is_bad_|find_work))({_BALANCED})\)\s*\{{?\s*(?:return|continue)\b",
+        "false",
+    ),
+    ("bounds test", rf"\bif \(((?![^;{{]*\)\s*\{{?\s*(?:return|continue)\b)[\w.]+ < {_BALANCED})\)", "true"),
+    (
+        "bounds test",
+        rf"(?<!bool )(?<!!)\b((?:in_pool|live_\.contains|has_valid_rows<GlobalAddress>)\({_ARGUMENTS}\))",
+        "true",
+    ),
+    ("bounds test", r"const bool in_head = ([^;]+);", "true"),
+    ("zero fill", r"[(,]\s*([^(),;?]+?) \? [^;?]+? : (?:zeros|filler|uint16_t\{0\})", "true"),
+    ("zero fill", r"(is_usable\(\)) \?", "true"),
+    ("zero fill", r"isa::copy_to_shared\(destination, source, (wanted)\)", "true"),
+)
+
+
+@dataclass(frozen=True)
+class Mutant:
+    kind: str
+    file: str  # within hip/
+    line: int
+    removed: str
+    mutated_text: str
+
+    @property
+    def name(self) -> str:
+        """Stays the same when lines move."""
+        return f"{self.file}: {self.removed}"
+
+    @property
+    def target(self) -> str:
+        """An emulated target that runs this file."""
+        if re.search(r"sm_90a|ring|producer", self.file):
+            return "sm_90a"
+        return next((target for target in ("gfx942", "gfx950") if target in self.file), "sm_80")
+
+
+def find_mutants(hip: Path = HIP) -> list[Mutant]:
+    files = [path.relative_to(hip).as_posix() for path in sorted(hip.rglob("*.h"))]
+    return [
+        m
+        for file in files
+        if not _NOT_KERNEL_LOGIC.search(file)
+        for m in _mutants_of(file, (hip / file).read_text())
+    ]
+
+
+def _mutants_of(file: str, text: str) -> Iterator[Mutant]:
+    code = re.sub(
+        r"//.*|^.*constexpr (?:int|uint32_t) k.*", lambda match: " " * len(match[0]), text, flags=re.MULTILINE
+    )
+    for kind, pattern, replacement in _RULES:
+        # Looking ahead finds a clamp inside another.
+        for match in re.finditer(f"(?={pattern})", code):
+            start, end = match.span(1)
+            # The same number of lines keeps the findings' line numbers right.
+            new = match.expand(replacement).replace("\n", " ") + "\n" * match[1].count("\n")
+            yield Mutant(
+                kind,
+                file,
+                code.count("\n", 0, start) + 1,
+                " ".join(match[1].split()),
+                text[:start] + new + text[end:],
+            )
+
+
+def emulate_one_instance(target: str, hip: Path, **settings: Any) -> EmulatedDevice:
+    """Like `emulate`, for bf16 at head sizes up to 64 alone."""
+    units = [Unit(hip / name, hip, ("-O1",)) for name in ("launch.cu", "instances/attention_bf16_64.cu")]
+    return EmulatedDevice(
+        build(target, [*units, Unit(Path(__file__).with_name("other_instances.cu"))]), target, **settings
+    )

@@ -1,0 +1,76 @@
+"""Builds and runs a kernel written for harness.h, on an emulated target or on the current GPU."""
+
+import ctypes
+import subprocess
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils import cpp_extension
+
+from tools import emulator
+from tools.emulator.build import HIP, ROOT, Unit, build
+
+# Takes which kernel, its input, its output and the number of blocks.
+Runner = Callable[[int, Tensor, Tensor, int], None]
+_INCLUDE = f"-I{Path(__file__).parent}"
+
+
+def _call(library: ctypes.CDLL, which: int, given: Tensor, output: Tensor, blocks: int) -> None:
+    library.run_kernel.restype = ctypes.c_char_p
+    pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (given, output))
+    if error := library.run_kernel(which, *pointers, blocks):
+        raise RuntimeError(error.decode())
+
+
+@cache
+def emulated_runner(source: Path, target: str, eager: bool = False) -> Runner:
+    units = [Unit(source, flags=(_INCLUDE,))]
+    device = emulator.EmulatedDevice(build(target, units, with_ops=False), target, eager=eager)
+
+    def run(which: int, given: Tensor, output: Tensor, blocks: int) -> None:
+        with device.launching({"input": given, "output": output}, ("output",)):
+            _call(device.machine.library, which, given, output, blocks)
+
+    return run
+
+
+def gpu_target() -> str:
+    """The emulated target whose instructions the current GPU has."""
+    if torch.version.hip:
+        return torch.cuda.get_device_properties().gcnArchName.split(":")[0]
+    return "sm_90a" if torch.cuda.get_device_capability() == (9, 0) else "sm_80"
+
+
+def compile_for_gpu(source: Path, compiler: list[str], library: Path) -> None:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    flags = ["-std=c++17", "-O3", "-shared", f"-I{HIP}", _INCLUDE, '-DFMHA_BUILT_TARGETS=""']
+    subprocess.run([*compiler, *flags, str(source), "-o", str(library)], check=True)
+
+
+def nvcc_command(home: Path, architecture: str) -> list[str]:
+    code = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
+    return [str(home / "bin" / "nvcc"), code, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
+
+
+@cache
+def gpu_runner(source: Path) -> Runner:
+    if torch.version.hip:
+        compiler = [f"{cpp_extension.ROCM_HOME}/bin/hipcc", f"--offload-arch={gpu_target()}", "-fPIC"]
+    else:
+        number = "90a" if gpu_target() == "sm_90a" else "{}{}".format(*torch.cuda.get_device_capability())
+        compiler = nvcc_command(Path(str(cpp_extension.CUDA_HOME)), number)
+    path = ROOT / "build" / "probes" / f"{source.stem}.so"
+    compile_for_gpu(source, compiler, path)
+    library = ctypes.CDLL(str(path))
+
+    def run(which: int, given: Tensor, output: Tensor, blocks: int) -> None:
+        on_gpu = given.cuda(), output.cuda()
+        torch.cuda.synchronize()
+        _call(library, which, *on_gpu, blocks)
+        torch.cuda.synchronize()
+        output.copy_(on_gpu[1])
+
+    return run

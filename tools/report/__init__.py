@@ -1,0 +1,1 @@
+"""Counts what cannot be timed without a GPU. These are counts, and say nothing of TFLOP/s."""
