@@ -21,6 +21,28 @@ void write_padding(const PrefillParams& params, Range rows) {
   }
 }
 
+bool is_plain_copy(const RowsView& source, const CacheView& cache, const DescaleView& descale) {
+  return source.type == cache.type && cache.is_linear() && !descale.data;
+}
+
+void copy_row(const RowsView& source, const CacheView& cache, int row, int head, int64_t page,
+              uint32_t token) {
+  std::memmove(static_cast<char*>(cache.data) + cache.slot_offset(page, token, head),
+               source.at<HostAddress>(row, head).pointer, cache.channels * element_size(cache.type));
+}
+
+void append_row(const AppendParams& params, int row, int head) {
+  const PagedCache& cache = params.cache;
+  if (!is_plain_copy(params.k, cache.k, cache.k_descale) ||
+      !is_plain_copy(params.v, cache.v, cache.v_descale)) {
+    return append_kv_channels<HostAddress>(params, row, head, 0, kMaxHeadSize);
+  }
+  const int64_t slot = params.slots.at<HostAddress>(row), page_size = cache.page_size.value();
+  if (!slot_in_pool(cache, slot)) return;
+  copy_row(params.k, cache.k, row, head, slot / page_size, slot % page_size);
+  copy_row(params.v, cache.v, row, head, slot / page_size, slot % page_size);
+}
+
 }  // namespace
 
 void prefill(const PrefillParams& params) {
@@ -44,7 +66,7 @@ void append(const AppendParams& params) {
   for_each_in_parallel(heads / heads_per_task, [&](int64_t task) {
     for (int row = 0; row < params.rows; ++row) {
       for (int head = task * heads_per_task; head < (task + 1) * heads_per_task; ++head) {
-        append_kv_channels<HostAddress>(params, row, head, 0, kMaxHeadSize);
+        append_row(params, row, head);
       }
     }
   });

@@ -18,7 +18,7 @@ using std::size_t;
 constexpr int kMaxPanelsPerTask = 8;
 
 // Few rows do little with a tile, so theirs must stay in the L1 cache. Many rows gain from longer sums.
-constexpr int kSmallTileKeys = 32, kLargeTileKeys = 128;
+constexpr int kSmallTileKeys = 32, kLargeTileKeys = 96;
 
 struct Range {
   int begin, end;

@@ -27,3 +27,6 @@
 // Arrays of vectors stay in registers only if every loop over them is unrolled and every call inlined.
 #define FMHA_UNROLLED FMHA_PRAGMA(GCC unroll 16)
 #define FMHA_ALWAYS_INLINE __attribute__((always_inline)) inline
+
+// A hot loop that is merged into the main loop must share the registers with it.
+#define FMHA_NO_INLINE __attribute__((noinline))

@@ -22,20 +22,21 @@ constexpr int kTailLanes = kLanes > 8 ? 8 : 0;
 
 // Fills the last vector up with zeros.
 template <DType kType>
-FMHA_ALWAYS_INLINE void widen_row(const char* source, int channels, float factor, float* destination) {
-  constexpr int kSize = element_size(kType);
-  const int whole = channels / kLanes * kLanes;
-  if (factor == 1.0f) {
-    for (int i = 0; i < whole; i += kLanes) write(destination + i, read_as_floats<kType>(source + i * kSize));
-  } else {
-    for (int i = 0; i < whole; i += kLanes) {
-      write(destination + i, read_as_floats<kType>(source + i * kSize) * factor);
+FMHA_ALWAYS_INLINE void widen_row(const char* source, int64_t channels, float factor, float* destination) {
+  constexpr int kSize = element_size(kType), kBlock = 4 * kLanes;
+  int64_t i = 0;
+  for (; i + kBlock <= channels; i += kBlock) {
+    FMHA_UNROLLED
+    for (int j = 0; j < kBlock; j += kLanes) {
+      write(destination + i + j, read_as_floats<kType>(source + (i + j) * kSize) * factor);
     }
   }
-  if (kTailLanes > 0 && whole < channels) {
+  for (; i + kLanes <= channels; i += kLanes)
+    write(destination + i, read_as_floats<kType>(source + i * kSize) * factor);
+  if (kTailLanes > 0 && i < channels) {
     char tail[kLanes * kSize] = {};
-    std::memcpy(tail, source + whole * kSize, kTailLanes * kSize);
-    write(destination + whole, read_as_floats<kType>(tail) * factor);
+    std::memcpy(tail, source + i * kSize, kTailLanes * kSize);
+    write(destination + i, read_as_floats<kType>(tail) * factor);
   }
 }
 
@@ -81,8 +82,8 @@ FMHA_ALWAYS_INLINE void write_as(DType type, Floats values, char* destination) {
 }
 
 inline void narrow_row(const float* source, int channels, float factor, DType type, char* destination) {
-  const int whole = channels / kLanes * kLanes, size = element_size(type);
-  for (int i = 0; i < whole; i += kLanes)
+  const int64_t whole = channels / kLanes * kLanes, size = element_size(type);
+  for (int64_t i = 0; i < whole; i += kLanes)
     write_as<kLanes>(type, read(source + i) * factor, destination + i * size);
   if (whole < channels) write_as<kTailLanes>(type, read(source + whole) * factor, destination + whole * size);
 }

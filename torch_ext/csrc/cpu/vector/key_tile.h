@@ -1,7 +1,7 @@
-// Finds a tile of keys in the paged cache, and widens its K or V to fp32.
+// Finds a tile of keys in the paged cache.
 #pragma once
 
-#include "cpu/vector/formats.h"
+#include "cpu/vector/look_ahead.h"
 
 // The keys [first, first + count).
 struct KeySpan {
@@ -17,76 +17,74 @@ struct KeySpan {
 };
 
 struct Slot {
-  int64_t page;  // negative if the slot is dead
+  int64_t page;
   uint32_t token;
 };
 
-struct KeyTile {
+// K's or V's side of a tile.
+struct CacheTile {
+  const CacheView* view;
+  const DescaleView* descale;
+  const Slot* slots;
+  int count;
+  const char* rows[kLargeTileKeys];  // of head 0; null if the slot is dead
+
+  // In the order of memory as far as possible, which lets the processor's own prefetcher help.
+  void look_ahead_to(Range heads, LookAhead& look_ahead) const {
+    const int row_bytes = view->channels * element_size(view->type);
+    const int heads_per_run = view->head_stride == row_bytes ? heads.size() : 1;
+    for (int head = heads.begin; head < heads.end; head += heads_per_run) {
+      for (int i = 0; i < count; ++i) {
+        if (!rows[i]) continue;
+        // A head's page of the vectorized layout is one block, so its tokens may stand for equal parts of it.
+        const int64_t shift =
+            view->is_linear() ? 0 : int64_t{slots[i].token} * row_bytes - view->token_offset(slots[i].token);
+        look_ahead.add(rows[i] + (head * view->head_stride + shift), heads_per_run * row_bytes);
+      }
+    }
+  }
+};
+
+class KeyTile {
+ public:
   KeySpan keys;
-  Slot slots[kLargeTileKeys];
+  CacheTile k, v;
 
   void locate(const PrefillParams& params, const Request& request, KeySpan span,
               MaxPageTableIdx max_page_table_idx) {
     const VisibleKeys live = live_keys(params.window, request);
+    const int64_t page_size = params.cache.page_size.value();
     keys = span;
-    for (int i = 0; i < span.count; ++i) {
+    for (int i = 0; i < span.count;) {
       const TableEntry entry =
           read_page_table<HostAddress>(params, request.table_offset, span.first + i, max_page_table_idx);
-      const int64_t page = params.batch.page_table.value(entry.page);
-      // Ids were validated, but another thread may have written to the table since.
-      slots[i] = {live.contains(span.first + i) && in_pool(params.cache, page) ? page : -1, entry.token};
-    }
-  }
-};
-
-// One head of K or of V.
-struct CacheHead {
-  const CacheView& view;
-  const DescaleView& descale;
-  int request, head;
-
-  const char* at(Slot slot) const {
-    return static_cast<const char*>(view.data) + view.slot_offset(slot.page, slot.token, head);
-  }
-};
-
-// Collects a row of the vectorized layout: K's channels come in runs of 16 bytes, V's one by one.
-template <int kSize>
-const char* gather_row(const CacheView& view, const char* source, char* row) {
-  const int64_t stride = view.channel_stride;
-  const int channels = view.channels;
-  if (view.channel_shift > 0) {
-    for (int run = 0; run < channels * kSize / 16; ++run)
-      std::memcpy(row + run * 16, source + run * stride, 16);
-  } else {
-    for (int i = 0; i < channels; ++i) std::memcpy(row + i * kSize, source + i * stride, kSize);
-  }
-  return row;
-}
-
-// Descales on the way. Dead slots become zeros, unread.
-struct WidenTile {
-  template <DType kType>
-  static void run(const CacheHead& cache, const KeyTile& tile, WideRow* rows) {
-    const CacheView view = cache.view;
-    const float shared_factor = cache.descale.of_request<HostAddress>(cache.request, cache.head);
-    alignas(64) char gathered[kMaxHeadSize * element_size(kType)];
-    for (int i = 0; i < tile.keys.count; ++i) {
-      const Slot slot = tile.slots[i];
-      if (slot.page < 0) {
-        std::fill_n(rows[i], kMaxHeadSize, 0.0f);
-        continue;
+      // Live ids were validated, but another thread may have written to the table since.
+      const int64_t id = params.batch.page_table.value(entry.page),
+                    page = in_pool(params.cache, id) ? id : kDead;
+      for (uint32_t token = entry.token; token < page_size && i < span.count; ++token, ++i) {
+        slots_[i] = {live.contains(span.first + i) ? page : kDead, token};
       }
-      const char* source = cache.at(slot);
-      if (!view.is_linear()) source = gather_row<element_size(kType)>(view, source, gathered);
-      const float factor = cache.descale.per_slot
-                               ? cache.descale.of_slot<HostAddress>(slot.page, slot.token, cache.head)
-                               : shared_factor;
-      widen_row<kType>(source, view.channels, factor, rows[i]);
+    }
+    find_rows(k, params.cache.k, params.cache.k_descale);
+    find_rows(v, params.cache.v, params.cache.v_descale);
+  }
+
+ private:
+  static constexpr int64_t kDead = -1;
+
+  void find_rows(CacheTile& tile, const CacheView& view, const DescaleView& descale) const {
+    tile.view = &view;
+    tile.descale = &descale;
+    tile.slots = slots_;
+    tile.count = keys.count;
+    const CacheView layout = view;  // a copy, which the stores below cannot change
+    for (int i = 0; i < keys.count; ++i) {
+      const Slot slot = slots_[i];
+      tile.rows[i] = slot.page == kDead ? nullptr
+                                        : static_cast<const char*>(layout.data) +
+                                              layout.slot_offset(slot.page, slot.token, 0);
     }
   }
-};
 
-inline void widen_tile(const CacheHead& cache, const KeyTile& tile, WideRow* rows) {
-  run_for_type<WidenTile>(cache.view.type, cache, tile, rows);
-}
+  Slot slots_[kLargeTileKeys];
+};

@@ -6,10 +6,11 @@
 
 template <class Scores>
 void apply_window(const PanelRows& rows, KeySpan keys, Scores& scores) {
-  if (rows.seen_by_all().covers(keys.first, keys.count)) return;
+  if (rows.seen_by_all.covers(keys.first, keys.count)) return;
   const uint32_t first = keys.first, end = first + keys.count;
+  VisibleKeys visible{};
   for (int row = 0; row < rows.count(); ++row) {
-    const VisibleKeys visible = rows.seen_by(row);
+    if (row == 0 || rows.token(row) != rows.token(row - 1)) visible = rows.seen_by(row);
     for (uint32_t key = larger(first, visible.sink_end); key < smaller(end, visible.begin); ++key) {
       scores.at(row, key - first) = -kInfinity;
     }

@@ -1,32 +1,33 @@
 // The register-blocked matrix product behind both panels.
 #pragma once
 
-// Row i of the result is the sum over `depth` steps of a[i, step] times row `step` of b.
-// The elements of a are broadcast, so its layout is free and neither K nor V is ever transposed.
+#include "cpu/vector/formats.h"
+
+// A sum of outer products. One side's elements are broadcast, so its layout is free, and neither K nor V
+// is ever transposed.
 template <int kScalars, int kVectors>
 struct Product {
   Floats sums[kScalars][kVectors];
 
-  template <int kScalarStride, int kStepStride, int kVectorStride>
-  FMHA_ALWAYS_INLINE void compute(const float* a, const float* b, int depth) {
+  FMHA_ALWAYS_INLINE Product() {
     FMHA_UNROLLED
     for (int i = 0; i < kScalars; ++i) {
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
     }
-    int step = 0;
-    do {
-      Floats vectors[kVectors];
+  }
+
+  template <int kScalarStride, DType kType = DType::f32>
+  FMHA_ALWAYS_INLINE void add(const float* scalars, const void* row) {
+    Floats vectors[kVectors];
+    FMHA_UNROLLED
+    for (int j = 0; j < kVectors; ++j)
+      vectors[j] = read_as_floats<kType>(static_cast<const char*>(row) + j * kLanes * element_size(kType));
+    FMHA_UNROLLED
+    for (int i = 0; i < kScalars; ++i) {
+      const Floats scalar = splat(scalars[i * kScalarStride]);
       FMHA_UNROLLED
-      for (int j = 0; j < kVectors; ++j) vectors[j] = read(b + j * kLanes);
-      FMHA_UNROLLED
-      for (int i = 0; i < kScalars; ++i) {
-        const Floats scalar = splat(a[i * kScalarStride]);
-        FMHA_UNROLLED
-        for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(scalar, vectors[j], sums[i][j]);
-      }
-      a += kStepStride;
-      b += kVectorStride;
-    } while (++step < depth);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(scalar, vectors[j], sums[i][j]);
+    }
   }
 };

@@ -2,12 +2,31 @@
 #pragma once
 
 #include "cpu/vector/formats.h"
+#include "cpu/vector/look_ahead.h"
 
 struct PanelRows {
   const PrefillParams* params;
   const Request* request;
   int kv_head;
   Range packed;
+
+  VisibleKeys seen_by_any, seen_by_all;
+  float q_factor, v_descale;
+
+  PanelRows() = default;
+
+  // The scale moves into q, so a score is never a product that could be fused with subtracting the
+  // maximum, and its sign needs no care. Scores come out in base 2, unless a soft cap is still to come.
+  PanelRows(const PrefillParams& params, const Request& request, int kv_head, Range packed)
+      : params(&params),
+        request(&request),
+        kv_head(kv_head),
+        packed(packed),
+        seen_by_any(visible_to_any(params.window, request, token(0), token(count() - 1))),
+        seen_by_all(visible_to_all(params.window, request, token(0), token(count() - 1))),
+        q_factor(params.softmax_scale * (params.soft_cap > 0 ? 1.0f : kLog2e) * shared(params.q_descale) *
+                 shared(params.cache.k_descale)),
+        v_descale(shared(params.cache.v_descale)) {}
 
   int count() const { return packed.size(); }
   int token(int row) const { return params->group.divide(packed.begin + row); }
@@ -19,26 +38,24 @@ struct PanelRows {
   VisibleKeys seen_by(int row) const {
     return visible_to_any(params->window, *request, token(row), token(row));
   }
-  VisibleKeys seen_by_any() const {
-    return visible_to_any(params->window, *request, token(0), token(count() - 1));
-  }
-  VisibleKeys seen_by_all() const {
-    return visible_to_all(params->window, *request, token(0), token(count() - 1));
-  }
 
   // In base 2, like the scores.
   float alibi_slope(int row) const {
     return kLog2e * load<float>(params->alibi_slopes.at<HostAddress>(request->index, head(row)));
   }
 
-  // The scale moves into q, so a score is never a product that could be fused with subtracting the maximum,
-  // and its sign needs no care. Scores come out in base 2, unless a soft cap is still to come.
+  const char* address_in(const RowsView& view, int row) const {
+    return view.at<HostAddress>(request->first_row + token(row), head(row)).pointer;
+  }
+
+  void look_ahead_to(const RowsView& view, LookAhead& look_ahead) const {
+    for (int row = 0; row < count(); ++row)
+      look_ahead.add(address_in(view, row), view.channels * element_size(view.type));
+  }
+
   void read_query(int row, float* destination) const {
     const RowsView& q = params->q;
-    const float factor = params->softmax_scale * (params->soft_cap > 0 ? 1.0f : kLog2e) *
-                         params->q_descale.of_request<HostAddress>(request->index, kv_head);
-    const char* source = q.at<HostAddress>(request->first_row + token(row), head(row)).pointer;
-    run_for_type<WidenRow>(q.type, source, q.channels, factor, destination);
+    run_for_type<WidenRow>(q.type, address_in(q, row), q.channels, q_factor, destination);
   }
 
   void write_result(int row, SoftmaxState state, const float* weighted_values) const {
@@ -47,12 +64,17 @@ struct PanelRows {
     const RowResult result =
         finish_row(state, sinks.data ? load<float>(sinks.at<HostAddress>(0, out_head)) : -kInfinity);
     const RowsView& out = params->out;
-    char* destination = const_cast<char*>(out.at<HostAddress>(out_row, out_head).pointer);
+    char* destination = const_cast<char*>(address_in(out, row));
     if (state.sum == 0.0f) {
       std::memset(destination, 0, out.channels * element_size(out.type));
     } else {
-      narrow_row(weighted_values, out.channels, result.normalizer, out.type, destination);
+      narrow_row(weighted_values, out.channels, result.normalizer * v_descale, out.type, destination);
     }
     if (params->lse.data) store(params->lse.at<HostAddress>(out_row, out_head), result.lse);
+  }
+
+ private:
+  float shared(const DescaleView& descale) const {
+    return descale.of_request<HostAddress>(request->index, kv_head);
   }
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/vector/functions.h"
-#include "cpu/vector/key_tile.h"
+#include "cpu/vector/operands.h"
 #include "cpu/vector/product.h"
 #include "cpu/vector/rows.h"
 #include "cpu/vector/shuffles.h"
@@ -14,14 +14,16 @@ class ShortPanel {
   struct Scores {
     alignas(64) float by_row[kMaxRows][kSmallTileKeys];
 
-    float& at(int row, int key) { return by_row[row][key]; }
+    float& at(int64_t row, int64_t key) { return by_row[row][key]; }
   };
+
+  using Operand = RowPointers;
 
   PanelRows rows;
 
-  void start(PanelRows own_rows, WideRow*) {
-    rows = own_rows;
-    for (int row = 0; row < rows.count(); ++row) {
+  FMHA_NO_INLINE void start(WideRow*, LookAhead& look_ahead) {
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      look_ahead.step();
       rows.read_query(row, q_[row]);
       std::fill_n(out_[row], round_up(rows.params->out.channels, kLanes), 0.0f);
       max_[row] = -kInfinity;
@@ -29,34 +31,21 @@ class ShortPanel {
     }
   }
 
-  void score(const WideRow* k, int keys, Scores& scores) const {
-    const int channels = rows.params->q.channels;
-    for (int key = 0; key < keys; key += kLanes) {
-      for (int row = 0; row < rows.count(); ++row) {
-        Floats sums[kLanes];
-        FMHA_UNROLLED
-        for (int i = 0; i < kLanes; ++i) sums[i] = read(q_[row]) * read(k[key + i]);
-        for (int channel = kLanes; channel < channels; channel += kLanes) {
-          const Floats q = read(&q_[row][channel]);
-          FMHA_UNROLLED
-          for (int i = 0; i < kLanes; ++i) sums[i] = multiply_add(q, read(&k[key + i][channel]), sums[i]);
-        }
-        write(&scores.at(row, key), sums_of_lanes(sums));
-      }
-    }
+  FMHA_NO_INLINE void score(Operand::View k, int keys, Scores& scores, LookAhead& look_ahead) const {
+    run_for_type<Score>(k.type, *this, k.rows, keys, scores, look_ahead);
   }
 
   void cap(Scores& scores, int keys) const {
-    for (int row = 0; row < rows.count(); ++row) {
-      for (int key = 0; key < keys; key += kLanes) {
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      for (int64_t key = 0; key < keys; key += kLanes) {
         write(&scores.at(row, key), soft_capped(read(&scores.at(row, key)), rows.params->soft_cap));
       }
     }
   }
 
   void add_alibi(Scores& scores, KeySpan keys) const {
-    for (int row = 0; row < rows.count(); ++row) {
-      for (int key = 0; key < keys.count; key += kLanes) {
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      for (int64_t key = 0; key < keys.count; key += kLanes) {
         const Floats distance = magnitude(float(rows.position(row) - keys.first - key) - lane_numbers());
         write(&scores.at(row, key), read(&scores.at(row, key)) - rows.alibi_slope(row) * distance);
       }
@@ -64,16 +53,17 @@ class ShortPanel {
   }
 
   // Turns scores into weights relative to each row's new maximum.
-  void update_softmax(Scores& scores, int keys) {
-    for (int row = 0; row < rows.count(); ++row) {
+  FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
+    for (int64_t row = 0; row < rows.count(); ++row) {
       float* weights = scores.by_row[row];
-      for (int key = keys; key < kSmallTileKeys; ++key) weights[key] = -kInfinity;
+      for (int64_t key = keys; key < kSmallTileKeys; ++key) weights[key] = -kInfinity;
       Floats max = splat(max_[row]);
-      for (int key = 0; key < kSmallTileKeys; key += kLanes) max = max_or_second(read(weights + key), max);
+      for (int64_t key = 0; key < kSmallTileKeys; key += kLanes)
+        max = max_or_second(read(weights + key), max);
       max = max_of_lanes(max);
       const Floats origin = exponent_origins(max), decay = exp2(max_[row] - origin);
       Floats sum{};
-      for (int key = 0; key < kSmallTileKeys; key += kLanes) {
+      for (int64_t key = 0; key < kSmallTileKeys; key += kLanes) {
         const Floats weight = exp2(read(weights + key) - origin);
         write(weights + key, weight);
         sum += weight;
@@ -84,31 +74,91 @@ class ShortPanel {
     }
   }
 
-  void accumulate(const Scores& weights, const WideRow* v, int keys) {
-    int row = 0;
-    if constexpr (kMaxRows >= 4) {
-      for (; row + 4 <= rows.count(); row += 4) accumulate_rows<4, kRegisters / 8>(weights, v, keys, row);
+  FMHA_NO_INLINE void accumulate(const Scores& weights, Operand::View v, int keys, LookAhead& look_ahead) {
+    run_for_type<Accumulate>(v.type, *this, weights, v.rows, keys, look_ahead);
+  }
+
+  // Calls `finish(rows, row, state, weighted sum of V)` for each row.
+  template <class Finish>
+  void for_each_result(WideRow*, const Finish& finish) const {
+    for (int row = 0; row < rows.count(); ++row) {
+      float sum = 0.0f;
+      for (int lane = 0; lane < kLanes; ++lane) sum += sums_[row][lane];
+      finish(rows, row, SoftmaxState{max_[row], sum}, out_[row]);
     }
-    for (; row + 2 <= rows.count(); row += 2) accumulate_rows<2, 4>(weights, v, keys, row);
-    for (; row < rows.count(); ++row) accumulate_rows<1, 8>(weights, v, keys, row);
   }
-
-  SoftmaxState state(int row) const {
-    float sum = 0.0f;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums_[row][lane];
-    return {max_[row], sum};
-  }
-
-  const WideRow* weighted_values(WideRow*) const { return out_; }
 
  private:
+  // Rows go in blocks of 4, 2 and 1, which share the widening of each vector.
+  static constexpr int kBlockRows = kMaxRows >= 4 ? 4 : 2;
+
+  struct Score {
+    template <DType kType, int kRows = kBlockRows>
+    static void run(const ShortPanel& panel, const char* const* k, int keys, Scores& scores,
+                    LookAhead& look_ahead, int64_t row = 0) {
+      constexpr int kKeys = kLanes / kRows;
+      for (; row + kRows <= panel.rows.count(); row += kRows) {
+        for (int64_t key = 0; key < keys; key += kKeys) {
+          const Floats block = panel.dot_products<kType, kRows, kKeys>(row, k + key, look_ahead);
+          FMHA_UNROLLED
+          for (int i = 0; i < kRows; ++i) {
+            std::memcpy(&scores.at(row + i, key), reinterpret_cast<const float*>(&block) + i * kKeys,
+                        kKeys * sizeof(float));
+          }
+        }
+      }
+      if constexpr (kRows > 1) run<kType, kRows / 2>(panel, k, keys, scores, look_ahead, row);
+    }
+  };
+
+  // Lane `i * kKeys + j` is row i times key j.
+  template <DType kType, int kRows, int kKeys>
+  FMHA_ALWAYS_INLINE Floats dot_products(int64_t row, const char* const* k, LookAhead& look_ahead) const {
+    Floats sums[kLanes];
+    FMHA_UNROLLED
+    for (int i = 0; i < kLanes; ++i) sums[i] = Floats{};
+    const int64_t channels = rows.params->q.channels;
+    int64_t channel = 0;
+    do {
+      look_ahead.step();
+      Floats q[kRows];
+      FMHA_UNROLLED
+      for (int i = 0; i < kRows; ++i) q[i] = read(&q_[row + i][channel]);
+      FMHA_UNROLLED
+      for (int j = 0; j < kKeys; ++j) {
+        const Floats key = read_as_floats<kType>(k[j] + channel * element_size(kType));
+        FMHA_UNROLLED
+        for (int i = 0; i < kRows; ++i) sums[i * kKeys + j] = multiply_add(q[i], key, sums[i * kKeys + j]);
+      }
+    } while ((channel += kLanes) < channels);
+    return sums_of_lanes(sums);
+  }
+
+  struct Accumulate {
+    template <DType kType, int kRows = kBlockRows>
+    static void run(ShortPanel& panel, const Scores& weights, const char* const* v, int keys,
+                    LookAhead& look_ahead, int64_t row = 0) {
+      constexpr int kVectors = smaller(kRegisters / 2 / kRows, 8);
+      for (; row + kRows <= panel.rows.count(); row += kRows) {
+        panel.accumulate_rows<kType, kRows, kVectors>(weights, v, keys, look_ahead, row);
+      }
+      if constexpr (kRows > 1) run<kType, kRows / 2>(panel, weights, v, keys, look_ahead, row);
+    }
+  };
+
   // Takes `kVectors` of channels at a time, and leaves the rest to ever narrower blocks.
-  template <int kRows, int kVectors>
-  void accumulate_rows(const Scores& weights, const WideRow* v, int keys, int row, int channel = 0) {
+  template <DType kType, int kRows, int kVectors>
+  void accumulate_rows(const Scores& weights, const char* const* v, int keys, LookAhead& look_ahead,
+                       int64_t row, int64_t channel = 0) {
     const int channels = round_up(rows.params->out.channels, kLanes);
     for (; channel + kVectors * kLanes <= channels; channel += kVectors * kLanes) {
       Product<kRows, kVectors> product;
-      product.template compute<kSmallTileKeys, 1, kRowStride>(weights.by_row[row], &v[0][channel], keys);
+      int64_t key = 0;
+      do {
+        look_ahead.step();
+        product.template add<kSmallTileKeys, kType>(&weights.by_row[row][key],
+                                                    v[key] + channel * element_size(kType));
+      } while (++key < keys);
       FMHA_UNROLLED
       for (int i = 0; i < kRows; ++i) {
         const Floats decay = splat(decay_[row + i]);
@@ -120,7 +170,8 @@ class ShortPanel {
       }
     }
     if constexpr (kVectors > 1) {
-      if (channel < channels) accumulate_rows<kRows, kVectors / 2>(weights, v, keys, row, channel);
+      if (channel < channels)
+        accumulate_rows<kType, kRows, kVectors / 2>(weights, v, keys, look_ahead, row, channel);
     }
   }
 

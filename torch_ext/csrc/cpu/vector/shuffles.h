@@ -43,10 +43,11 @@ FMHA_ALWAYS_INLINE Floats sums_of_lanes(const Floats* vectors) {
 }
 
 // Transposes one square of `kLanes` x `kLanes` floats.
-inline void transpose(const float* source, int source_stride, float* destination, int destination_stride) {
+template <int kSourceStride, int kDestinationStride>
+void transpose(const float* source, float* destination) {
   Floats rows[kLog2Lanes + 1][kLanes];
   FMHA_UNROLLED
-  for (int i = 0; i < kLanes; ++i) rows[0][i] = read(source + i * source_stride);
+  for (int i = 0; i < kLanes; ++i) rows[0][i] = read(source + i * kSourceStride);
   FMHA_UNROLLED
   for (int round = 0; round < kLog2Lanes; ++round) {
     FMHA_UNROLLED
@@ -56,5 +57,5 @@ inline void transpose(const float* source, int source_stride, float* destination
     }
   }
   FMHA_UNROLLED
-  for (int i = 0; i < kLanes; ++i) write(destination + i * destination_stride, rows[kLog2Lanes][i]);
+  for (int i = 0; i < kLanes; ++i) write(destination + i * kDestinationStride, rows[kLog2Lanes][i]);
 }

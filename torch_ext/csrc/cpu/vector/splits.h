@@ -8,12 +8,17 @@ inline size_t split_index(const Task& task, int part, const PanelRows& rows, int
   return head * task.packed_rows.size() + (rows.packed.begin - task.packed_rows.begin + row);
 }
 
-inline void save_part(const Task& task, const PanelRows& rows, int row, SoftmaxState state,
-                      const float* weighted_values) {
-  const size_t index = split_index(task, task.part, rows, row), channels = rows.params->out.channels;
-  task.split->states[index] = state;
-  std::copy_n(weighted_values, channels, &task.split->values[index * channels]);
-}
+// Writes a row's result, or keeps it for `join_parts`.
+struct FinishRow {
+  const Task& task;
+
+  void operator()(const PanelRows& rows, int row, SoftmaxState state, const float* weighted_values) const {
+    if (!task.split) return rows.write_result(row, state, weighted_values);
+    const size_t index = split_index(task, task.part, rows, row), channels = rows.params->out.channels;
+    task.split->states[index] = state;
+    std::copy_n(weighted_values, channels, &task.split->values[index * channels]);
+  }
+};
 
 // In the order of the parts, whichever finished last.
 inline void join_parts(const Task& task, const PanelRows& rows, int row) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/vector/functions.h"
-#include "cpu/vector/key_tile.h"
+#include "cpu/vector/operands.h"
 #include "cpu/vector/product.h"
 #include "cpu/vector/rows.h"
 #include "cpu/vector/shuffles.h"
@@ -14,48 +14,52 @@ class TallPanel {
   struct Scores {
     alignas(64) float by_key[kLargeTileKeys + 16][kPanelRows];  // the last block of keys may overhang
 
-    float& at(int row, int key) { return by_key[key][row]; }
+    float& at(int64_t row, int64_t key) { return by_key[key][row]; }
   };
+
+  using Operand = WidenedRows;
 
   PanelRows rows;
 
-  void start(PanelRows own_rows, WideRow* scratch) {
-    rows = own_rows;
+  FMHA_NO_INLINE void start(WideRow* scratch, LookAhead& look_ahead) {
     lanes_ = round_up(rows.count(), kLanes);
-    for (int lane = 0; lane < lanes_; lane += kLanes) {
+    for (int64_t lane = 0; lane < lanes_; lane += kLanes) {
       // Spare lanes repeat the last row.
-      for (int i = 0; i < kLanes; ++i) rows.read_query(smaller(lane + i, rows.count() - 1), scratch[i]);
-      for (int channel = 0; channel < rows.params->q.channels; channel += kLanes) {
-        transpose(&scratch[0][channel], kRowStride, &q_[channel][lane], kPanelRows);
+      for (int i = 0; i < kLanes; ++i) {
+        look_ahead.step();
+        rows.read_query(smaller<int>(lane + i, rows.count() - 1), scratch[i]);
       }
-      for (int channel = 0; channel < rows.params->out.channels; ++channel)
+      for (int64_t channel = 0; channel < rows.params->q.channels; channel += kLanes) {
+        transpose<kRowStride, kPanelRows>(&scratch[0][channel], &q_[channel][lane]);
+      }
+      for (int64_t channel = 0; channel < round_up(rows.params->out.channels, kLanes); ++channel)
         write(&out_[channel][lane], Floats{});
       write(max_ + lane, splat(-kInfinity));
       write(sum_ + lane, Floats{});
     }
   }
 
-  void score(const WideRow* k, int keys, Scores& scores) const {
-    if (lanes_ == kLanes) return score<1>(k, keys, scores);
-    lanes_ == 2 * kLanes ? score<2>(k, keys, scores) : score<3>(k, keys, scores);
+  FMHA_NO_INLINE void score(const WideRow* k, int keys, Scores& scores, LookAhead& look_ahead) const {
+    if (lanes_ == kLanes) return score<1>(k, keys, scores, look_ahead);
+    lanes_ == 2 * kLanes ? score<2>(k, keys, scores, look_ahead) : score<3>(k, keys, scores, look_ahead);
   }
 
   void cap(Scores& scores, int keys) const {
-    for (int key = 0; key < keys; ++key) {
-      for (int lane = 0; lane < lanes_; lane += kLanes) {
+    for (int64_t key = 0; key < keys; ++key) {
+      for (int64_t lane = 0; lane < lanes_; lane += kLanes) {
         write(&scores.at(lane, key), soft_capped(read(&scores.at(lane, key)), rows.params->soft_cap));
       }
     }
   }
 
   void add_alibi(Scores& scores, KeySpan keys) const {
-    for (int lane = 0; lane < lanes_; lane += kLanes) {
+    for (int64_t lane = 0; lane < lanes_; lane += kLanes) {
       Floats slopes{}, ahead_of_first{};
-      for (int i = 0; i < smaller(kLanes, rows.count() - lane); ++i) {
+      for (int i = 0; i < smaller<int>(kLanes, rows.count() - lane); ++i) {
         slopes[i] = rows.alibi_slope(lane + i);
         ahead_of_first[i] = float(rows.position(lane + i) - keys.first);
       }
-      for (int key = 0; key < keys.count; ++key) {
+      for (int64_t key = 0; key < keys.count; ++key) {
         write(&scores.at(lane, key),
               read(&scores.at(lane, key)) - slopes * magnitude(ahead_of_first - float(key)));
       }
@@ -63,37 +67,55 @@ class TallPanel {
   }
 
   // Turns scores into weights relative to each row's new maximum.
-  void update_softmax(Scores& scores, int keys) {
+  FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
     if (lanes_ == kLanes) return update_softmax<1>(scores, keys);
     lanes_ == 2 * kLanes ? update_softmax<2>(scores, keys) : update_softmax<3>(scores, keys);
   }
 
-  void accumulate(const Scores& weights, const WideRow* v, int keys) {
-    if (lanes_ == kLanes) return accumulate<1>(weights, v, keys);
-    lanes_ == 2 * kLanes ? accumulate<2>(weights, v, keys) : accumulate<3>(weights, v, keys);
+  FMHA_NO_INLINE void accumulate(const Scores& weights, const WideRow* v, int keys, LookAhead& look_ahead) {
+    if (lanes_ == kLanes) return accumulate<1>(weights, v, keys, look_ahead);
+    lanes_ == 2 * kLanes ? accumulate<2>(weights, v, keys, look_ahead)
+                         : accumulate<3>(weights, v, keys, look_ahead);
   }
 
-  SoftmaxState state(int row) const { return {max_[row], sum_[row]}; }
-
-  const WideRow* weighted_values(WideRow* scratch) const {
-    for (int lane = 0; lane < lanes_; lane += kLanes) {
-      for (int channel = 0; channel < rows.params->out.channels; channel += kLanes) {
-        transpose(&out_[channel][lane], kPanelRows, &scratch[lane][channel], kRowStride);
+  // Calls `finish(rows, row, state, weighted sum of V)` for each row.
+  template <class Finish>
+  void for_each_result(WideRow* scratch, const Finish& finish) const {
+    for (int64_t lane = 0; lane < lanes_; lane += kLanes) {
+      for (int64_t channel = 0; channel < rows.params->out.channels; channel += kLanes) {
+        transpose<kPanelRows, kRowStride>(&out_[channel][lane], &scratch[0][channel]);
+      }
+      for (int64_t row = lane; row < smaller<int64_t>(lane + kLanes, rows.count()); ++row) {
+        finish(rows, row, SoftmaxState{max_[row], sum_[row]}, scratch[row - lane]);
       }
     }
-    return scratch;
   }
 
  private:
-  // As many sums as the registers hold. Head sizes are multiples of either count.
-  static constexpr int scalars_for(int vectors) { return kRegisters == 32 || vectors == 1 ? 8 : 4; }
+  // As many sums as the registers hold. Rows of channels are padded to a multiple of each count.
+  static constexpr int scalars_for(int vectors) { return vectors == 1 ? larger(kLanes, 8) : kRegisters / 4; }
+
+  template <int kScalarStride, int kStepStride, int kScalars, int kVectors>
+  FMHA_ALWAYS_INLINE static void multiply(Product<kScalars, kVectors>& product, const float* scalars,
+                                          const float (*lanes)[kPanelRows], int depth,
+                                          LookAhead& look_ahead) {
+    constexpr int kStepsPerPrefetch = kVectors == kPanelVectors ? 16 : 6;
+    do {
+      look_ahead.step();
+      const auto pause = lanes + smaller(depth, kStepsPerPrefetch);
+      do {
+        product.template add<kScalarStride>(scalars, lanes);
+        scalars += kStepStride;
+      } while (++lanes != pause);
+    } while ((depth -= kStepsPerPrefetch) > 0);
+  }
 
   template <int kVectors>
-  void score(const WideRow* k, int keys, Scores& scores) const {
+  FMHA_NO_INLINE void score(const WideRow* k, int keys, Scores& scores, LookAhead& look_ahead) const {
     constexpr int kKeys = scalars_for(kVectors);
-    for (int key = 0; key < keys; key += kKeys) {
+    for (int64_t key = 0; key < keys; key += kKeys) {
       Product<kKeys, kVectors> product;
-      product.template compute<kRowStride, 1, kPanelRows>(k[key], q_[0], rows.params->q.channels);
+      multiply<kRowStride, 1>(product, k[key], q_, rows.params->q.channels, look_ahead);
       FMHA_UNROLLED
       for (int i = 0; i < kKeys; ++i) {
         FMHA_UNROLLED
@@ -103,14 +125,14 @@ class TallPanel {
   }
 
   template <int kVectors>
-  void update_softmax(Scores& scores, int keys) {
+  FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
     Floats max[kVectors], origin[kVectors], sum[kVectors] = {};
     for (int j = 0; j < kVectors; ++j) max[j] = read(max_ + j * kLanes);
-    for (int key = 0; key < keys; ++key) {
+    for (int64_t key = 0; key < keys; ++key) {
       for (int j = 0; j < kVectors; ++j) max[j] = max_or_second(read(&scores.at(j * kLanes, key)), max[j]);
     }
     for (int j = 0; j < kVectors; ++j) origin[j] = exponent_origins(max[j]);
-    for (int key = 0; key < keys; ++key) {
+    for (int64_t key = 0; key < keys; ++key) {
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
         const Floats weight = exp2(read(&scores.at(j * kLanes, key)) - origin[j]);
@@ -127,11 +149,11 @@ class TallPanel {
   }
 
   template <int kVectors>
-  void accumulate(const Scores& weights, const WideRow* v, int keys) {
+  FMHA_NO_INLINE void accumulate(const Scores& weights, const WideRow* v, int keys, LookAhead& look_ahead) {
     constexpr int kChannels = scalars_for(kVectors);
-    for (int channel = 0; channel < rows.params->out.channels; channel += kChannels) {
+    for (int64_t channel = 0; channel < rows.params->out.channels; channel += kChannels) {
       Product<kChannels, kVectors> product;
-      product.template compute<1, kRowStride, kPanelRows>(&v[0][channel], weights.by_key[0], keys);
+      multiply<1, kRowStride>(product, &v[0][channel], weights.by_key, keys, look_ahead);
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
         const Floats decay = read(decay_ + j * kLanes);
