@@ -1,4 +1,6 @@
+import importlib
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -126,6 +128,18 @@ def test_flex_attention_masks_are_right(requests, monkeypatch):
     batch = workload.make_batch()
     call = gpu_peers.flex(workload, batch)
     torch.testing.assert_close(call.as_rows(call.run()), reference(*batch.args, **batch.options)[0].float())
+
+
+@pytest.mark.parametrize("page_size", [16, 256])
+def test_libraries_are_found_and_called_as_their_interfaces_demand(page_size, monkeypatch):
+    """The drop-ins, which have the same signatures, stand in for them."""
+    for name in ("aiter", "flashinfer", "flash_attn"):
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(f"fmha.compat.{name}"))
+    workload = replace(MIXED, shape=Shape(6, 2, 32, page_size))
+    names = ["aiter", "FlashInfer", "flash-attn"]
+    routes = [route for route in gpu_peers.routes(workload) if route.peer in names]
+    result = measure(workload, routes, CPU, 1, ignore)
+    assert [peer.peer for peer in result.peers] == names, result.failures
 
 
 def test_a_gpu_gets_more_requests_only_of_the_small_workloads():
