@@ -93,6 +93,13 @@ def copy_for_hipify() -> Path:
     return root
 
 
+def sanitizer_flags() -> list[str]:
+    """For ci/sanitize. They instrument the host code alone."""
+    if not (checks := os.environ.get("FMHA_SANITIZE")):
+        return []
+    return [f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-O1", "-g1"]
+
+
 def extension() -> tuple[Extension, list[str]]:
     root, targets, gpu_flags = Path(), [], []
     if torch.version.hip:
@@ -124,7 +131,11 @@ def extension() -> tuple[Extension, list[str]]:
         sources,
         include_dirs=[str((root / folder).resolve()) for folder in SOURCE_ROOTS],
         depends=[str(path) for path in files],
-        extra_compile_args={"cxx": [*HOST_FLAGS, built], "nvcc": [*GPU_FLAGS, *gpu_flags, built]},
+        extra_compile_args={
+            "cxx": [*HOST_FLAGS, *sanitizer_flags(), built],
+            "nvcc": [*GPU_FLAGS, *gpu_flags, built],
+        },
+        extra_link_args=sanitizer_flags(),
         py_limited_api=True,
     ), targets
 

@@ -1,13 +1,15 @@
 """Each instruction does what its vendor describes, emulated and on a real GPU."""
 
 import pytest
+import torch
 
 from tests.backends import needs_gpu
 from tools import probes, toolchain
 from tools.probes import harness
 
 EMULATED = [(target, name) for target, checks in probes.PROBES.items() for name in checks]
-ON_THIS_GPU = [pytest.param(None, marks=needs_gpu())]
+GPU_TARGET = harness.gpu_target() if torch.cuda.is_available() else "sm_80"
+ON_THIS_GPU = [pytest.param(name, marks=needs_gpu()) for name in probes.PROBES.get(GPU_TARGET, ())]
 
 
 @pytest.mark.parametrize(("target", "name"), EMULATED)
@@ -15,12 +17,9 @@ def test_emulated_instruction(target, name):
     probes.check(name, target, harness.emulated_runner(probes.SOURCE, target))
 
 
-@pytest.mark.parametrize("_", ON_THIS_GPU, ids=["gpu"])
-def test_real_instructions(_, subtests):
-    target = harness.gpu_target()
-    for name in probes.PROBES[target]:
-        with subtests.test(name):
-            probes.check(name, target, harness.gpu_runner(probes.SOURCE))
+@pytest.mark.parametrize("name", ON_THIS_GPU)
+def test_real_instruction(name):
+    probes.check(name, GPU_TARGET, harness.gpu_runner(probes.SOURCE))
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-
 _MOST_REQUESTS = 1 << 24  # the op's own limit
 
 

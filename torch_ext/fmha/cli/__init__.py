@@ -20,7 +20,9 @@ EXIT_BAD_INPUT = 2  # as argparse does; 1 is left for a check that ran and faile
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fmha", description="Tools for the fmha attention operator.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for command in COMMANDS:
+    argv = sys.argv[1:] if argv is None else argv
+    # A command runs without the other commands' libraries, which a GPU runner may lack.
+    for command in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
         importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
     args = parser.parse_args(argv)
     try:

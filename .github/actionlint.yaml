@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [mi300, mi355, h100]

@@ -1,0 +1,42 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    container: debian:12
+    timeout-minutes: 90
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq git ca-certificates curl bzip2
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+      - run: bash .ci/run
+
+  gpu:
+    # These are our own machines, so they never run a pull request's code.
+    if: github.event_name != 'pull_request'
+    strategy:
+      fail-fast: false
+      matrix:
+        gpu: [mi300, mi355, h100]
+    runs-on: [self-hosted, "${{ matrix.gpu }}"]
+    timeout-minutes: 55
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/gpu
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: report-${{ matrix.gpu }}
+          path: build/gpu-report.txt

@@ -1,0 +1,106 @@
+"""The package builds from what is published, and works away from the checkout."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import cpp_extension
+
+from tests.helpers import ROOT
+
+USE = """
+import sys, torch, fmha
+from fmha.testing import assert_close, make_batch
+assert fmha.__file__.startswith(sys.argv[1]), fmha.__file__
+batch = make_batch([3], [20], causal=True)
+assert_close(fmha.batch_prefill(*batch.args, **batch.options), *batch.args, **batch.options)
+"""
+
+
+def run(folder, *arguments, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
+    environment = os.environ | {"PATH": path} | variables
+    result = subprocess.run(
+        list(map(str, arguments)), cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def install_and_use(folder, requirement):
+    site = folder / "site"
+    pip = (
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-v",
+        "--no-build-isolation",
+        "--no-deps",
+        "--no-cache-dir",
+    )
+    output = run(folder, *pip, "--target", site, requirement)
+    run(folder, sys.executable, "-c", USE, site, PYTHONPATH=str(site))
+    assert "batch" in run(folder, site / "bin" / "fmha", "--help", PYTHONPATH=str(site))
+    return output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_wheel_built_from_the_sdist(tmp_path):
+    run(tmp_path, "git", "clone", ROOT, "checkout")
+    assert "fmha: built for the CPU" in run(
+        tmp_path, sys.executable, "-m", "build", "--no-isolation", "checkout"
+    )
+    [wheel] = tmp_path.glob("checkout/dist/*-abi3-*.whl")
+    install_and_use(tmp_path, wheel)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_git_url(tmp_path):
+    assert "fmha: built for the CPU" in install_and_use(tmp_path, f"git+{ROOT.as_uri()}")
+
+
+@pytest.fixture
+def setup_py(monkeypatch):
+    """Its functions, without a build."""
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("setuptools.setup", lambda **_: None)
+    for name in ("hip", "cuda"):
+        monkeypatch.setattr(torch.version, name, None)
+    monkeypatch.setattr(cpp_extension, "IS_HIP_EXTENSION", False)
+    return runpy.run_path("setup.py")
+
+
+@pytest.mark.parametrize(
+    ("listed", "targets"),
+    [
+        ("8.0;8.6", ["sm_80", "sm_86"]),
+        ("7.5 9.0+PTX", ["sm_90a", "compute_90"]),
+        ("Hopper,10.0f", ["sm_90a", "sm_100f"]),
+    ],
+)
+def test_cuda_arch_list(setup_py, monkeypatch, capsys, listed, targets):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    assert setup_py["cuda_targets"]() == targets
+    assert ("leaving out 7.5" in capsys.readouterr().out) == ("7.5" in listed)
+
+
+def test_rocm_arch_list(setup_py, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a;gfx942:xnack-")
+    assert setup_py["rocm_targets"]() == ["gfx942:xnack-"]
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx1100")
+    with pytest.raises(SystemExit, match=r"PYTORCH_ROCM_ARCH names gfx1100.*gfx942 and gfx950"):
+        setup_py["rocm_targets"]()
+
+
+@pytest.mark.parametrize(("release", "targets"), [("6.4.1", ["gfx942"]), ("7.0.2", ["gfx942", "gfx950"])])
+def test_default_rocm_targets_follow_the_release(setup_py, monkeypatch, release, targets):
+    monkeypatch.delenv("PYTORCH_ROCM_ARCH", raising=False)
+    monkeypatch.setattr(torch.version, "hip", release)
+    assert setup_py["rocm_targets"]() == targets
