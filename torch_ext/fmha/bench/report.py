@@ -19,7 +19,7 @@ def describe_machine(device: torch.device) -> str:
     if device.type == "cpu":
         info = Path("/proc/cpuinfo")
         models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-        name = f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads"
+        name = f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} thread(s)"
     else:
         name = torch.cuda.get_device_name(device)
     kernel = torch.ops.fmha.describe_backend(torch.empty(1, device=device))
