@@ -56,7 +56,8 @@ def test_demo_without_a_network(run_example):
 
 
 @pytest.mark.usefixtures("no_network")
-def test_speed_comparison(run_example):
-    output = run_example("generate_batch_speed.py", "--prompt-tokens", "90", "40", "--rounds", "1")
+@pytest.mark.parametrize("clock", [[], ["--cpu-time"]], ids=["wall", "cpu"])
+def test_speed_comparison(run_example, clock):
+    output = run_example("generate_batch_speed.py", "--prompt-tokens", "90", "40", *clock)
     assert len(re.findall(r"\d\.\d\dx", output)) == 3
     assert "Same tokens: True" in output or hub.models.DEVICE != "cpu"  # bf16 may flip a random model's token
