@@ -29,7 +29,7 @@ def cpu_clock(model: Any) -> Clock:
 
     model.register_forward_pre_hook(read)
     model.register_forward_hook(read)
-    return lambda timestamp: float(np.interp(timestamp, *zip(*readings, strict=True)))
+    return lambda timestamp: float(np.interp(timestamp, *np.array(readings).T))
 
 
 def measure(
