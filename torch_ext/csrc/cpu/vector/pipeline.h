@@ -15,7 +15,6 @@ class Pipeline {
     // Where no second panel needs K, V takes its place, so that less passes through the L1 cache.
     WideRow* const v_buffer = task.packed_rows.size() <= kPanelRows ? k_buffer_ : v_buffer_;
     prepare_tile(params, task, task.tiles.begin, max_page_table_idx);
-
     look_ahead_to_rows(params.q);
 
     for (int index = task.tiles.begin; index < task.tiles.end; ++index) {
@@ -59,8 +58,9 @@ class Pipeline {
   }
 
   void look_ahead_to_rows(const RowsView& view) {
-    for (const Panel* panel = panels_; panel < panels_end_; ++panel)
+    for (const Panel* panel = panels_; panel < panels_end_; ++panel) {
       panel->rows.look_ahead_to(view, look_ahead_);
+    }
   }
 
   void assign_rows(const PrefillParams& params, const Task& task) {
@@ -80,8 +80,10 @@ class Pipeline {
   }
 
   void finish_panels(const Task& task) {
-    for (const Panel* panel = panels_; panel < panels_end_; ++panel)
+    for (const Panel* panel = panels_; panel < panels_end_; ++panel) {
       panel->for_each_result(scratch_, FinishRow{task});
+    }
+    // Whichever part finishes last joins them all.
     if (!task.split || --task.split->running > 0) return;
     for (const Panel* panel = panels_; panel < panels_end_; ++panel) {
       for (int row = 0; row < panel->rows.count(); ++row) join_parts(task, panel->rows, row);
