@@ -17,7 +17,9 @@ DEFAULT_TORCH = "torch==2.13.0"
 _FIND_GPU_TORCH = """
 import pathlib, torch
 if torch.version.hip or torch.version.cuda:
-    print(pathlib.Path(torch.__file__).parents[1], torch.__version__, torch.__version__ >= "2.10.0a0", sep="\\n")
+    print(pathlib.Path(torch.__file__).parents[1])
+    print(torch.__version__)
+    print(torch.__version__ >= "2.10.0a0")
 """
 
 
@@ -57,12 +59,12 @@ def main() -> None:
     pip_install("--quiet", "--upgrade", "pip", "setuptools", "ninja", "numpy")
     print("fmha: building the library; with GPU kernels this takes several minutes", flush=True)
     pip_install("--quiet", "--no-build-isolation", "--editable", ".[test,demo,lint]")
-    [targets] = ask(PYTHON, "import fmha, torch; print(torch.ops.fmha.built_targets() or 'no GPU')") or ["?"]
-    if targets == "?":
+    targets = ask(PYTHON, "import fmha, torch; print(torch.ops.fmha.built_targets() or 'no GPU')")
+    if not targets:
         raise SystemExit(
             f"fmha: the library was built but does not load; `{PYTHON} -c 'import fmha'` says why"
         )
-    print(f"fmha: installed in .venv, for the CPU and {targets}")
+    print(f"fmha: installed in .venv, for the CPU and {targets[0]}")
 
 
 if __name__ == "__main__":

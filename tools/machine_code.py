@@ -61,7 +61,7 @@ def _disassemble(code: CodeObject) -> dict[str, list[Instruction]]:
     with tempfile.NamedTemporaryFile() as image:
         image.write(code.image)
         image.flush()
-        text = subprocess.check_output([*map(str, command), image.name], text=True)
+        text = subprocess.check_output([*map(str, command), image.name], text=True, stderr=subprocess.PIPE)
     parts = re.split(r"^[0-9a-f]+ <(\w+)>:$" if amd else r"^\.text\.(\w+):$", text, flags=re.MULTILINE)
     parse = _parse_amd if amd else _parse_nvidia
     return {name: parse(body) for name, body in zip(parts[1::2], parts[2::2], strict=True)}
@@ -84,7 +84,9 @@ def _parse_nvidia(body: str) -> list[Instruction]:
     instructions = []
     for match in filter(None, map(_NVIDIA_LINE.match, body.splitlines())):
         address, predicate, opcode, operands = match.groups()
-        label = re.search(r"\.L_x_\d+", operands) if opcode.startswith("BRA") else None
+        # For sm_80, ptxas spells some far branches as predicated calls.
+        branches = opcode.startswith("BRA") or (opcode.startswith("CALL") and predicate)
+        label = re.search(r"\.L_x_\d+", operands) if branches else None
         jumps_to = int(labels[label[0]], 16) if label and label[0] in labels else None
         conditional = bool(predicate) or (jumps_to is not None and "," in operands)
         instructions.append(Instruction(int(address, 16), opcode, operands, jumps_to, conditional))

@@ -37,6 +37,7 @@ struct FaultyKernel : HarnessKernel {
       case 19: fill(); isa::barrier(); isa::fence_product_registers(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); break;  // racecheck: no proxy fence
       case 20: fill(); isa::fence_async_proxy(); isa::barrier(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); break;  // racecheck: no wgmma.fence
       case 21: fill(); isa::fence_async_proxy(); isa::barrier(); isa::fence_product_registers(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); isa::barrier(); store(shared + thread * 16, 1); isa::barrier(); break;  // racecheck: unfinished product
+      case 22: fill(); isa::barrier(); load<int>(shared + thread % 8 * 128); break;  // eight words of one bank
     }
     // clang-format on
   }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tools import emulator
-from tools.probes.harness import emulated_runner
+from tools.probes.harness import EmulatedRunner
 
 SOURCE = Path(__file__).with_name("faulty_kernels.cu")
 FAULTS = [
@@ -22,9 +22,15 @@ FAULTS = [
 def test_fault_is_found_and_placed(which, line, check, words, eager):
     every_other = torch.zeros(16, dtype=torch.int32)[::2]
     with pytest.raises(emulator.CheckError, match=f"^{check}: .*{re.escape(words)}") as caught:
-        emulated_runner(SOURCE, "sm_90a", eager)(which, every_other, torch.zeros(4), 2)
+        EmulatedRunner(SOURCE, "sm_90a", eager=eager)(which, every_other, torch.zeros(4), 2)
     assert f"{SOURCE.name}:{line}" in str(caught.value)
     assert re.search(r"in fmha::FaultyKernel at .*, block \d, wave \d, lane \d+$", str(caught.value))
+
+
+def test_bank_conflicts_are_counted():
+    runner = EmulatedRunner(SOURCE, "sm_90a", count_bank_conflicts=True)
+    runner(22, torch.zeros(1), torch.zeros(1), 1)
+    assert (runner.device.counts.operand_reads, runner.device.counts.bank_conflicts) == (4, 4 * 7)
 
 
 def test_unknown_target_is_named():

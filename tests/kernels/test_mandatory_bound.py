@@ -14,7 +14,7 @@ from tools.mutate.mutants import emulate_one_instance
 CALLER = """
 #include "pipeline/attention_kernel.h"
 using namespace fmha;
-void call(const AttentionArguments& arguments, const WorkItem& work, SharedAddress shared, MaxPageTableIdx bound) {{
+void call(AttentionArguments arguments, WorkItem work, SharedAddress shared, MaxPageTableIdx bound) {{
   {};
 }}
 """
@@ -57,7 +57,8 @@ from pathlib import Path
 from tests.guard_page import guarded
 from tests.kernels.test_mandatory_bound import emulate_one_instance, small_batch
 batch = small_batch([122])
-emulate_one_instance("gfx942", Path(sys.argv[1]), checks=False)(*batch.args[:4], guarded(batch.page_table), **batch.options)
+device = emulate_one_instance("gfx942", Path(sys.argv[1]), checks=False)
+device(*batch.args[:4], guarded(batch.page_table), **batch.options)
 """
 
 

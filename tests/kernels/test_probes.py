@@ -14,7 +14,7 @@ ON_THIS_GPU = [pytest.param(name, marks=needs_gpu()) for name in probes.PROBES.g
 
 @pytest.mark.parametrize(("target", "name"), EMULATED)
 def test_emulated_instruction(target, name):
-    probes.check(name, target, harness.emulated_runner(probes.SOURCE, target))
+    probes.check(name, target, harness.EmulatedRunner(probes.SOURCE, target))
 
 
 @pytest.mark.parametrize("name", ON_THIS_GPU)

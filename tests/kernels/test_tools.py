@@ -10,7 +10,7 @@ from tools import probes
 from tools.cross_compile import problems_of
 from tools.emulator.build import run_compiler
 from tools.machine_code import CompiledKernel, Instruction
-from tools.probes.harness import emulated_runner
+from tools.probes.harness import EmulatedRunner
 from tools.report import main_loop
 from tools.report.__main__ import regressions
 
@@ -79,4 +79,4 @@ def test_a_gpu_that_the_build_does_not_cover(tmp_path):
 def test_a_failed_launch_raises():
     """flashinfer 3125"""
     with pytest.raises(RuntimeError, match="invalid launch"):
-        emulated_runner(probes.SOURCE, "sm_80")(0, torch.zeros(1), torch.zeros(1), 0)
+        EmulatedRunner(probes.SOURCE, "sm_80")(0, torch.zeros(1), torch.zeros(1), 0)

@@ -32,7 +32,7 @@ def more_tiles_than_stages(backend):
 
 def windows_and_sinks_with_split_keys(backend):
     for sink_tokens, left in ((3, 70), (100, 40), (40, 200)):
-        backend.check(batch_of([2, 35], [250, 230], window_left=left, sink_tokens=sink_tokens, num_splits=3))
+        backend.check(batch_of([2, 70], [250, 230], window_left=left, sink_tokens=sink_tokens, num_splits=3))
 
 
 def rows_outside_the_keys(backend):
@@ -116,8 +116,8 @@ def appending(backend):
 
 
 def merging(backend):
-    outs = torch.tensor([1, 3, torch.nan], dtype=BF16).view(3, 1, 1, 1).repeat(1, 3, 1, 6)
-    lses = torch.tensor([200, 200, -torch.inf]).view(3, 1, 1).repeat(1, 1, 3)
+    outs = torch.tensor([torch.nan, 1, 3], dtype=BF16).view(3, 1, 1, 1).repeat(1, 3, 1, 6)
+    lses = torch.tensor([-torch.inf, 200, 200]).view(3, 1, 1).repeat(1, 1, 3)
     assert_rows(backend.merge_states(outs, lses)[0], 2)
 
 

@@ -21,7 +21,7 @@ _one_call_at_a_time = threading.Lock()
 
 
 class CheckError(AssertionError):
-    """A finding of memcheck, initcheck, racecheck or synccheck. It is no RuntimeError, as the op's own are."""
+    """A finding of memcheck, initcheck, racecheck or synccheck. The op's own errors are RuntimeError."""
 
 
 class EmulatedDevice:

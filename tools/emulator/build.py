@@ -94,8 +94,9 @@ def _cached(name: str, key: bytes, suffix: str, make: Callable[[Path], object]) 
     return path
 
 
-def _compile(unit: Unit) -> Path:
-    """Keyed by the preprocessed text, so that a change rebuilds only what includes it."""
+@cache
+def _compile(unit: Unit, _version: bytes) -> Path:
+    """Keyed on disk by the preprocessed text, so that a change rebuilds only what includes it."""
     name = unit.path.relative_to(unit.hip) if unit.path.is_relative_to(unit.hip) else unit.path
     arguments = [*unit.flags, "-xc++", str(name)]
     text = run_compiler([*arguments, "-E"], unit.hip)
@@ -104,8 +105,19 @@ def _compile(unit: Unit) -> Path:
     )
 
 
+def _digest(*folders: Path) -> bytes:
+    """Of the headers in them, but for the CPU kernel's."""
+    headers = (
+        path
+        for folder in folders
+        for path in sorted(folder.rglob("*.h"))
+        if BINDING / "cpu" not in path.parents
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
+
+
 def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
-    """Links `kernels` with the emulated machine and, `with_ops`, the product's binding. Cached by source hash."""
+    """Links `kernels` with the emulated machine and, `with_ops`, the product's binding."""
     checks = [path for path in sorted(BINDING.glob("*.cpp")) if not path.stem.endswith("_backend")]
     binding = [EMULATOR / "binding.cpp", *checks] if with_ops else []
     units = [
@@ -114,19 +126,16 @@ def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
         *(Unit(path, flags=("-O3",)) for path in sorted(EMULATOR.glob("machine/*.cpp"))),
         *(Unit(path, flags=_TORCH_FLAGS) for path in binding),
     ]
-    folders = [*sorted({unit.hip for unit in units}), EMULATOR.parent]
-    headers = [path for folder in folders for path in sorted(folder.rglob("*.h"))] + sorted(
-        BINDING.glob("*.h")
-    )
-    key = b"".join(path.read_bytes() for path in (*headers, *(unit.path for unit in units)))
+    headers = {hip: _digest(hip, EMULATOR.parent, BINDING) for hip in {unit.hip for unit in units}}
+    versions = [headers[unit.hip] + unit.path.read_bytes() for unit in units]
 
     def link(path: Path) -> None:
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", 0)) or os.cpu_count()) as pool:
-            objects = list(pool.map(_compile, units))
+            objects = list(pool.map(_compile, units, versions))
         libraries = [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu"]
         run_compiler(["-shared", *objects, *libraries, "-o", path])
 
-    return _cached(target, key + repr([unit.flags for unit in units]).encode(), ".so", link)
+    return _cached(target, b"".join(versions) + repr([unit.flags for unit in units]).encode(), ".so", link)
 
 
 def product_kernels(hip: Path) -> list[Unit]:

@@ -92,10 +92,8 @@ def main() -> None:
         failure, reason = failure_of_mutant(mutant), EXPLAINED.get(mutant.name)
         outcome = "caught" if failure else "explained" if reason else "survived"
         tally[outcome] += 1
-        print(
-            f"{outcome}: {mutant.kind} at {mutant.file}:{mutant.line}, {mutant.removed}\n    {failure or reason or ''}",
-            flush=True,
-        )
+        print(f"{outcome}: {mutant.kind} at {mutant.file}:{mutant.line}, {mutant.removed}")
+        print(f"    {failure or reason or ''}", flush=True)
         if outcome == "survived":
             problems.append(f"survived unexplained: {mutant.name}")
     print(

@@ -17,26 +17,19 @@ _NOT_KERNEL_LOGIC = re.compile(
 _BALANCED = r"(?:[^(),;]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))+"
 _ARGUMENTS = rf"{_BALANCED}(?:,{_BALANCED})*"
 
+_LEAVES = r"\s*\{?\s*(?:return|continue)\b"
+_COMPARES = r"(?=[^;{]*(?:[<>]=? |in_pool|is_bad_))"
+_IN_BOUNDS = r"(?:in_pool|live_\.contains|has_valid_rows<GlobalAddress>)"
+_CLAMPS = r"(?:smaller|larger|clamped)(?:<\w+>)?"
+
 # (kind, pattern, what takes the place of its group 1)
 _RULES = (
     ("barrier", r"(isa::barrier\(\));", "void()"),
     ("wait", rf"(isa::(?:wait_|fence_|commit_|arrive)\w*(?:<\w+>)?\((?:{_ARGUMENTS})?\));", "void()"),
-    (
-        "clamp",
-        rf"\b((?:smaller|larger|clamped)(?:<\w+>)?\((?P<kept>{_BALANCED}),{_ARGUMENTS}\))",
-        r"(\g<kept>)",
-    ),
-    (
-        "bounds test",
-        rf"\bif \((?=[^;{{]*(?:[<>]=? |in_pool|is_bad_|find_work))({_BALANCED})\)\s*\{{?\s*(?:return|continue)\b",
-        "false",
-    ),
-    ("bounds test", rf"\bif \(((?![^;{{]*\)\s*\{{?\s*(?:return|continue)\b)[\w.]+ < {_BALANCED})\)", "true"),
-    (
-        "bounds test",
-        rf"(?<!bool )(?<!!)\b((?:in_pool|live_\.contains|has_valid_rows<GlobalAddress>)\({_ARGUMENTS}\))",
-        "true",
-    ),
+    ("clamp", rf"\b({_CLAMPS}\((?P<kept>{_BALANCED}),{_ARGUMENTS}\))", r"(\g<kept>)"),
+    ("bounds test", rf"\bif \({_COMPARES}({_BALANCED})\){_LEAVES}", "false"),
+    ("bounds test", rf"\bif \((?![^;{{]*\){_LEAVES})([\w.]+ < {_BALANCED})\)", "true"),
+    ("bounds test", rf"(?<!bool )\b({_IN_BOUNDS}\({_ARGUMENTS}\))", "true"),
     ("bounds test", r"const bool in_head = ([^;]+);", "true"),
     ("zero fill", r"[(,]\s*([^(),;?]+?) \? [^;?]+? : (?:zeros|filler|uint16_t\{0\})", "true"),
     ("zero fill", r"(is_usable\(\)) \?", "true"),

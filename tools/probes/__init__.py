@@ -71,7 +71,7 @@ def _product(probe: Probe, dtype: torch.dtype) -> None:
     rows, columns = (32, 32) if probe.amd else (16, 8)
     a, b = probe.integers(-8, 9, rows, depth), probe.integers(-8, 9, columns, depth)
     mfma = partial(layouts.mfma_operand, depth=depth)
-    maps = (
+    maps: tuple[Callable[[Tensor, Tensor], layouts.Position], ...] = (
         (mfma, mfma, layouts.mfma_result)
         if probe.amd
         else (layouts.mma_a_or_result, layouts.mma_b, layouts.mma_a_or_result)

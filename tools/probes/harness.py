@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,16 +26,14 @@ def _call(library: ctypes.CDLL, which: int, given: Tensor, output: Tensor, block
         raise RuntimeError(error.decode())
 
 
-@cache
-def emulated_runner(source: Path, target: str, eager: bool = False) -> Runner:
-    units = [Unit(source, flags=(_INCLUDE,))]
-    device = emulator.EmulatedDevice(build(target, units, with_ops=False), target, eager=eager)
+class EmulatedRunner:
+    def __init__(self, source: Path, target: str, **settings: Any) -> None:
+        library = build(target, [Unit(source, flags=(_INCLUDE,))], with_ops=False)
+        self.device = emulator.EmulatedDevice(library, target, **settings)
 
-    def run(which: int, given: Tensor, output: Tensor, blocks: int) -> None:
-        with device.launching({"input": given, "output": output}, ("output",)):
-            _call(device.machine.library, which, given, output, blocks)
-
-    return run
+    def __call__(self, which: int, given: Tensor, output: Tensor, blocks: int) -> None:
+        with self.device.launching({"input": given, "output": output}, ("output",)):
+            _call(self.device.machine.library, which, given, output, blocks)
 
 
 def gpu_target() -> str:

@@ -47,11 +47,11 @@ def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
     amd = kernel.target.startswith("gfx")
     _, bucket, kind = kernel.variant
     shape = _tile_table()[kernel.target if amd else "sm_90a", bucket, kind]
-    paths = {"": lambda _: False}
+    paths = {"": main_loop.LINEAR}
     if amd and kind == "general":
-        paths |= {", FP8": main_loop.widens_fp8, ", vectorized": main_loop.transposes_values}
-    for suffix, also in paths.items():
-        tile = main_loop.steady_state(kernel.instructions, shape.steps, also)
+        paths |= {", FP8": main_loop.FP8, ", vectorized": main_loop.VECTORIZED}
+    for suffix, marks in paths.items():
+        tile = main_loop.steady_state(kernel.instructions, shape.steps, marks)
         counts = main_loop.by_class(tile)
         row = {
             "registers": kernel.resources.registers or 0,

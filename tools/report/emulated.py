@@ -30,7 +30,13 @@ def _counts(
     device: EmulatedDevice, requests: list[tuple[int, int]], head_dim: int = _HEAD_SIZE, **options: Any
 ) -> Any:
     q_lens, kv_lens = zip(*requests, strict=True)
-    shape = {"heads": _GROUP, "kv_heads": 1, "head_dim": head_dim, "dtype": torch.bfloat16, "causal": True}
+    shape: dict[str, Any] = {
+        "heads": _GROUP,
+        "kv_heads": 1,
+        "head_dim": head_dim,
+        "dtype": torch.bfloat16,
+        "causal": True,
+    }
     batch = make_batch(q_lens, kv_lens, **shape | options)
     device(*batch.args, **batch.options)
     return device.counts

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from itertools import pairwise
 
 import networkx
@@ -10,6 +9,12 @@ import networkx
 from tools.machine_code import Instruction
 
 Block = list[Instruction]
+
+# Instructions that mark the blocks which stage a tile, for each kind of cache. FP8 is widened by
+# shifting its three mantissa bits up by 20.
+LINEAR = r"global_load_(lds_)?dwordx4|ds_write_b128|LDGSTS|LDG\.E\.128|STS\.128"
+FP8 = r"global_load_dwordx2|ds_write_b128|v_lshl\w* .*\b20\b"
+VECTORIZED = r"global_load_dwordx4|ds_write_b16"
 
 # The first pattern that matches gives an opcode's class.
 _CLASSES = {
@@ -32,15 +37,6 @@ def _count(block: Block, pattern: str) -> int:
 def _rescales_output(block: Block) -> bool:
     multiplies = _count(block, r"v_pk_mul_f32|v_mul_f32|FMUL|v_accvgpr")
     return multiplies >= 16 and multiplies > 0.7 * len(block)
-
-
-def widens_fp8(block: Block) -> bool:
-    """Widening shifts each element's three mantissa bits up by 20."""
-    return _count(block, r"v_lshl\w* .*\b20\b") > 0
-
-
-def transposes_values(block: Block) -> bool:
-    return _count(block, r"ds_write_b16|STS\.U16") > 0
 
 
 def _control_flow(instructions: list[Instruction]) -> tuple[networkx.DiGraph, dict[int, Block]]:
@@ -76,9 +72,9 @@ def _cheapest_round(graph: networkx.DiGraph, start: int, stops: set[int]) -> lis
 
 
 def steady_state(
-    instructions: list[Instruction], steps: int, also: Callable[[Block], bool] = lambda _: False
+    instructions: list[Instruction], steps: int, staging_marks: str = LINEAR
 ) -> list[Instruction]:
-    """One tile of `steps` steps: every product, the output's rescaling, and the blocks that `also` picks."""
+    """One tile of `steps` steps: every product, the output's rescaling, and the marked blocks."""
     graph, blocks = _control_flow(instructions)
     products = {address for address, block in blocks.items() if _count(block, _CLASSES["matrix"])}
     loop = next(
@@ -87,7 +83,7 @@ def steady_state(
     graph = graph.subgraph(loop)
     step = {address for address in loop if address in products or _rescales_output(blocks[address])}
     barriers = [address for address in loop if _count(blocks[address], r"s_barrier|BAR")]
-    staging = {address for address in loop if also(blocks[address])}
+    staging = {address for address in loop if _count(blocks[address], staging_marks)}
 
     path = _cheapest_round(graph, min(barriers or loop & products), step | staging)
     if steps > 1:
