@@ -1,6 +1,7 @@
 """Finds the safeguards in the kernel source by their form, so that new ones are covered too."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,12 +44,13 @@ class Mutant:
     file: str  # within hip/
     line: int
     removed: str
+    repeat: int  # how often the same text was removed earlier in the file
     mutated_text: str
 
     @property
     def name(self) -> str:
         """Stays the same when lines move."""
-        return f"{self.file}: {self.removed}"
+        return f"{self.file}: {self.removed}" + (f" #{self.repeat + 1}" if self.repeat else "")
 
     @property
     def target(self) -> str:
@@ -72,19 +74,16 @@ def _mutants_of(file: str, text: str) -> Iterator[Mutant]:
     code = re.sub(
         r"//.*|^.*constexpr (?:int|uint32_t) k.*", lambda match: " " * len(match[0]), text, flags=re.MULTILINE
     )
+    seen: Counter[str] = Counter()
     for kind, pattern, replacement in _RULES:
         # Looking ahead finds a clamp inside another.
         for match in re.finditer(f"(?={pattern})", code):
             start, end = match.span(1)
             # The same number of lines keeps the findings' line numbers right.
             new = match.expand(replacement).replace("\n", " ") + "\n" * match[1].count("\n")
-            yield Mutant(
-                kind,
-                file,
-                code.count("\n", 0, start) + 1,
-                " ".join(match[1].split()),
-                text[:start] + new + text[end:],
-            )
+            line, removed = code.count("\n", 0, start) + 1, " ".join(match[1].split())
+            yield Mutant(kind, file, line, removed, seen[removed], text[:start] + new + text[end:])
+            seen[removed] += 1
 
 
 def emulate_one_instance(target: str, hip: Path, **settings: Any) -> EmulatedDevice:

@@ -12,7 +12,7 @@ Block = list[Instruction]
 
 # Instructions that mark the blocks which stage a tile, for each kind of cache. FP8 is widened by
 # shifting its three mantissa bits up by 20.
-LINEAR = r"global_load_(lds_)?dwordx4|ds_write_b128|LDGSTS|LDG\.E\.128|STS\.128"
+LINEAR = r"global_load_(lds_)?dwordx4|ds_write_b128|LDGSTS|LDG?\.E\.128|STS\.128"
 FP8 = r"global_load_dwordx2|ds_write_b128|v_lshl\w* .*\b20\b"
 VECTORIZED = r"global_load_dwordx4|ds_write_b16"
 
@@ -20,7 +20,7 @@ VECTORIZED = r"global_load_dwordx4|ds_write_b16"
 _CLASSES = {
     "matrix": r"v_mfma|HMMA|HGMMA",
     "shared": r"ds_|LDS|STS",
-    "global": r"global_|LDG|STG",
+    "global": r"global_|LDG|STG|LD\.",
     "scalar": r"s_|U[A-Z]|BRA|BAR|BSSY|BSYNC|NOP|WARP|DEPBAR|SYNCS|S2UR|LDC",
     "vector": r"",
 }
