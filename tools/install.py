@@ -59,12 +59,12 @@ def main() -> None:
     pip_install("--quiet", "--upgrade", "pip", "setuptools", "ninja", "numpy")
     print("fmha: building the library; with GPU kernels this takes several minutes", flush=True)
     pip_install("--quiet", "--no-build-isolation", "--editable", ".[test,demo,lint]")
-    targets = ask(PYTHON, "import fmha, torch; print(torch.ops.fmha.built_targets() or 'no GPU')")
+    targets = ask(PYTHON, "import fmha, torch; print(torch.ops.fmha.built_targets() or 'none')")
     if not targets:
         raise SystemExit(
             f"fmha: the library was built but does not load; `{PYTHON} -c 'import fmha'` says why"
         )
-    print(f"fmha: installed in .venv, for the CPU and {targets[0]}")
+    print(f"fmha: installed in .venv, with the CPU kernel; GPU targets: {targets[0]}")
 
 
 if __name__ == "__main__":

@@ -99,4 +99,4 @@ def test_the_guard_page_is_unreadable():
         "for i in (4, 5): print(ctypes.c_int32.from_address(table.data_ptr() + 4 * i).value, flush=True)",
     )
     assert child.stdout == "4\n"
-    assert child.returncode == -signal.SIGSEGV or "SEGV" in child.stderr  # a sanitizer catches the signal
+    assert child.returncode == -signal.SIGSEGV

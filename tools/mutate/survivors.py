@@ -1,3 +1,27 @@
 """Mutants that no test can tell from the source, and why. That is no licence to remove their code."""
 
-EXPLAINED: dict[str, str] = {}
+_SAVES_TRAFFIC = (
+    "Without it a split also loads the next split's first tile, which is live but never multiplied."
+)
+_SAVES_PRODUCTS = "Without it a wave multiplies a step that is then wholly masked. That costs only time."
+
+EXPLAINED = {
+    "core/schedule.h: smaller(live.sink_end, live.begin)": (
+        "It only estimates a request's keys, to choose how many splits it gets. Any number is right."
+    ),
+    "core/visibility.h: smaller(sink_end, key)": _SAVES_TRAFFIC,
+    "core/visibility.h: smaller(end, key)": _SAVES_TRAFFIC,
+    "core/visibility.h: smaller(begin, key)": "It keeps begin <= end, but the range is empty either way.",
+    "core/visibility.h: larger(first, begin)": _SAVES_PRODUCTS,
+    "core/visibility.h: smaller(first + count, end)": _SAVES_PRODUCTS,
+    "pipeline/general_staging.h: in_pool(cache, found)": (
+        "It keeps a bad page id from overflowing a signed offset. A second test stops that offset being used."
+    ),
+    "pipeline/pages.h: end < tiles.count()": "For the last split, the cut falls after the last live key.",
+    "pipeline/plan.h: smaller(isa::thread_index() * each, requests)": (
+        "The range's end is clamped too, so one that starts past the last request is empty."
+    ),
+    "pipeline/producer_consumer.h: turn < tiles": (
+        "Without it the last turn also stages K, from the filler row, and no consumer reads it."
+    ),
+}
