@@ -45,7 +45,7 @@ def install_and_use(folder, requirement):
     )
     output = run(folder, *pip, "--target", site, requirement)
     run(folder, sys.executable, "-c", USE, site, PYTHONPATH=str(site))
-    assert "batch" in run(folder, site / "bin" / "fmha", "--help", PYTHONPATH=str(site))
+    assert "doctor" in run(folder, site / "bin" / "fmha", "--help", PYTHONPATH=str(site))
     return output
 
 

@@ -1,8 +1,6 @@
 // Prints, as JSON, NVIDIA's own description of the layouts that the kernels use.
 #include <cstdio>
-#include <cute/atom/copy_atom.hpp>
-#include <cute/atom/mma_atom.hpp>
-#include <cute/tensor.hpp>
+#include <cute/tensor.hpp>  // which brings the atoms, in the order that they need
 
 #include "arch/wgmma_descriptor.h"
 
