@@ -102,9 +102,11 @@ def sanitizer_flags() -> list[str]:
 
 def extension() -> tuple[Extension, list[str]]:
     root, targets, gpu_flags = Path(), [], []
-    if torch.version.hip:
+    if os.environ.get("FMHA_CPU_ONLY") == "1":
+        say("leaving out the GPU kernels, as FMHA_CPU_ONLY asks")
+    elif torch.version.hip:
         if cpp_extension.ROCM_HOME is None:
-            raise SystemExit("fmha: this torch is built for ROCm, but ROCm was not found; set ROCM_HOME")
+            raise SystemExit("fmha: ROCm was not found for this ROCm torch; set ROCM_HOME or FMHA_CPU_ONLY=1")
         root, targets = copy_for_hipify(), rocm_targets()
         gpu_flags = [f"--offload-arch={target}" for target in targets]
     elif torch.version.cuda and cpp_extension.CUDA_HOME:

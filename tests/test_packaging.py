@@ -104,3 +104,15 @@ def test_default_rocm_targets_follow_the_release(setup_py, monkeypatch, release,
     monkeypatch.delenv("PYTORCH_ROCM_ARCH", raising=False)
     monkeypatch.setattr(torch.version, "hip", release)
     assert setup_py["rocm_targets"]() == targets
+
+
+def test_a_rocm_torch_without_rocm_is_an_error_unless_the_cpu_is_asked_for(setup_py, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(cpp_extension, "ROCM_HOME", None)
+    monkeypatch.delenv("FMHA_CPU_ONLY", raising=False)
+    with pytest.raises(SystemExit, match="ROCM_HOME"):
+        setup_py["extension"]()
+    monkeypatch.setenv("FMHA_CPU_ONLY", "1")
+    extension, targets = setup_py["extension"]()
+    assert targets == []
+    assert not [source for source in extension.sources if source.endswith(".cu") or "gpu" in source]
