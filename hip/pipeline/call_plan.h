@@ -28,6 +28,10 @@ inline bool is_plain(const PrefillParams& params) {
          !cache.v_descale.per_slot && !params.alibi_slopes.data && !params.batch.mask_indptr.present;
 }
 
+inline int64_t all_packed_rows(const PrefillParams& params) {
+  return int64_t{params.batch.rows} * params.group.value();
+}
+
 // The hints can only take splitting away, which is why a wrong one costs nothing but speed.
 inline int64_t longest_split_request(const PrefillParams& params, const Schedule& schedule) {
   const int64_t hinted_rows = smaller<int64_t>(params.max_seqlen_q_hint, INT32_MAX) * params.group.value();
@@ -37,32 +41,40 @@ inline int64_t longest_split_request(const PrefillParams& params, const Schedule
   return params.max_seqlen_k_hint > 0 ? smaller(params.max_seqlen_k_hint, capacity) : capacity;
 }
 
+// The most tiles that the requests of `min_rows` to `max_rows` packed rows can have between them.
+inline int64_t most_tiles(const PrefillParams& params, const Schedule& schedule) {
+  if (schedule.min_rows > schedule.max_rows) return 0;
+  const int64_t rows = all_packed_rows(params), tile_rows = schedule.tile_rows;
+  const int64_t requests =
+      smaller<int64_t>(params.batch.requests, rows / larger(schedule.min_rows, params.group.value()));
+  if (requests == 0 || schedule.max_rows <= tile_rows) return requests;
+  return (rows + requests * (tile_rows - 1)) / tile_rows;
+}
+
+inline uint32_t most_splits(const PrefillParams& params, const Schedule& schedule) {
+  constexpr int64_t kMostSplits = 256;
+  const int64_t asked =
+      params.num_splits > 0 ? smaller<int64_t>(params.num_splits, kMostSplits) : kMostSplits;
+  const int64_t useful = longest_split_request(params, schedule) / schedule.min_split_keys;
+  return uint32_t(clamped<int64_t>(useful, 1, asked));
+}
+
 inline TilePlan plan_tiles(const PrefillParams& params, const Device& device, int bucket, TileKind kind,
                            uint32_t min_rows, uint32_t max_rows) {
   // Below this many keys, writing and joining a partial result costs more than splitting gains.
   constexpr uint32_t kWorthwhileKeys = 256;
-  constexpr int64_t kMostSplits = 256;
   const TileShape shape = tile_shape(*device.target, bucket, kind);
-  const int64_t rows = int64_t{params.batch.rows} * params.group.value(), heads = params.cache.heads;
-  const int64_t requests =
-      min_rows > max_rows
-          ? 0
-          : smaller<int64_t>(params.batch.requests, rows / larger(min_rows, params.group.value()));
-  const bool one_tile_each = max_rows <= uint32_t(shape.rows());
-  const int64_t tiles =
-      requests == 0 || one_tile_each ? requests : (rows + requests * (shape.rows() - 1)) / shape.rows();
 
   Schedule schedule{};
   schedule.min_rows = min_rows;
   schedule.max_rows = max_rows;
   schedule.tile_rows = shape.rows();
-  schedule.partial_rows = uint32_t(smaller<int64_t>(shape.rows(), rows));
+  schedule.partial_rows = uint32_t(smaller<int64_t>(shape.rows(), all_packed_rows(params)));
   schedule.min_split_keys = params.num_splits > 0 ? shape.keys : kWorthwhileKeys;
-  const int64_t asked =
-      params.num_splits > 0 ? smaller<int64_t>(params.num_splits, kMostSplits) : kMostSplits;
-  schedule.max_splits =
-      uint32_t(clamped<int64_t>(longest_split_request(params, schedule) / schedule.min_split_keys, 1, asked));
+  schedule.max_splits = most_splits(params, schedule);
+
   // One slot for each block that the device holds at once, so scratch never grows with the batch.
+  const int64_t tiles = most_tiles(params, schedule), heads = params.cache.heads;
   const int64_t resident = device.compute_units * shape.blocks_per_unit / heads;
   if (schedule.max_splits > 1 && resident > 1)
     schedule.slots = uint32_t(smaller(resident, tiles * schedule.max_splits));

@@ -14,8 +14,9 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from tools.toolchain import ROOT
+
 EMULATOR = Path(__file__).resolve().parent
-ROOT = EMULATOR.parents[1]
 HIP = ROOT / "hip"
 BINDING = ROOT / "torch_ext" / "csrc"
 TORCH = Path(torch.__file__).parent

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils import cpp_extension
 
 from tools import emulator
-from tools.emulator.build import HIP, ROOT, Unit, build
+from tools.emulator.build import HIP, Unit, build
+from tools.toolchain import ROOT
 
 # Takes which kernel, its input, its output and the number of blocks.
 Runner = Callable[[int, Tensor, Tensor, int], None]

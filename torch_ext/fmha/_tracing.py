@@ -39,13 +39,13 @@ class _WithoutBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], written: int, *tensors: Tensor) -> Any:
-        # An op, so that torch.compile can trace the backward pass and only running it raises.
         ctx.inputs = [(tensor.shape, tensor.dtype) if tensor.requires_grad else None for tensor in tensors]
         ctx.mark_dirty(*tensors[:written])
         return run() or tensors[:written]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
+        # An op, so that torch.compile can trace the backward pass and only running it raises.
         def refuse(shape: torch.Size, dtype: torch.dtype) -> Tensor:
             return torch.ops.fmha._refuse_gradient(grads[0], grads[0].new_empty(shape, dtype=dtype))
 
