@@ -60,6 +60,22 @@ def test_keys_read_in_place_and_widened_give_the_same_bits(dtype, cache_dtype):
     assert_same_bits(run(vectorized), run(linear))
 
 
+@pytest.mark.parametrize("channel_step", [1, 2])
+@pytest.mark.parametrize("dtype", [FP32, BF16, E4M3])
+@both_panels
+def test_whole_and_partly_dead_runs_of_vectorized_values(rows, dtype, channel_step):
+    """Windows and sinks start and end at every place in a run, which holds up to 16 keys."""
+    options = dict(dtype=FP32 if dtype == FP32 else BF16, cache_dtype=dtype, heads=2, page_size=32)
+    masks = dict(causal=True, window_left=40, sink_tokens=3)
+    linear, vectorized = (
+        make_batch([rows] * 40, range(45, 85), layout=layout, v_descale="token", **options, **masks)
+        for layout in ("nhd", "vectorized")
+    )
+    spread = vectorized.v_cache.repeat_interleave(channel_step, dim=3)[:, :, :, ::channel_step]
+    check(linear)
+    assert_same_bits(run(vectorized.replace(v_cache=spread)), run(linear))
+
+
 @pytest.mark.parametrize("num_splits", [1, 3])
 def test_all_options_together(num_splits):
     masks = dict(

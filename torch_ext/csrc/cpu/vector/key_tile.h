@@ -29,6 +29,12 @@ struct CacheTile {
   int count;
   const char* rows[kLargeTileKeys];  // of head 0; null if the slot is dead
 
+  // 1 if the slot is dead, or if descales are not per slot.
+  float slot_descale(int64_t key, int head) const {
+    if (!descale->per_slot || !rows[key]) return 1.0f;
+    return descale->of_slot<HostAddress>(slots[key].page, slots[key].token, head);
+  }
+
   // In the order of memory as far as possible, which lets the processor's own prefetcher help.
   void look_ahead_to(Range heads, LookAhead& look_ahead) const {
     const int row_bytes = view->channels * element_size(view->type);
