@@ -20,7 +20,7 @@ class LookAhead {
     }
   }
 
-  // Loops call this about once per 16 to 400 vector instructions: the more arithmetic a byte gets, the rarer.
+  // The more arithmetic a byte gets, the less often its loop calls this.
   FMHA_ALWAYS_INLINE void step() {
     if (__builtin_expect(current_.begin >= current_.end, 0)) {
       if (next_ == count_) return;
@@ -32,6 +32,13 @@ class LookAhead {
     for (int offset = 0; offset < kStepBytes; offset += kLineBytes) {
       __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, kIntoL2);
     }
+  }
+
+  // For a loop that waits on memory and reads `kBytes` a turn. Asking faster than it reads would fill
+  // the processor's queue early in a tile, and leave memory idle for the rest.
+  template <int kBytes>
+  FMHA_ALWAYS_INLINE void keep_pace(uint64_t turn) {
+    if (turn % larger(kStepBytes / kBytes, 1) == 0) step();
   }
 
  private:

@@ -9,7 +9,7 @@
 
 class ShortPanel {
  public:
-  static constexpr int kMaxRows = kLanes * 3 / 4;
+  static constexpr int kMaxRows = smaller(kLanes, 12);
 
   struct Scores {
     alignas(64) float by_row[kMaxRows][kSmallTileKeys];
@@ -22,9 +22,15 @@ class ShortPanel {
   PanelRows rows;
 
   FMHA_NO_INLINE void start(WideRow*, LookAhead& look_ahead) {
-    for (int64_t row = 0; row < rows.count(); ++row) {
+    // One block of 4 costs less than blocks of 2 and 1. Its spare row has a q of zeros.
+    product_rows_ = rows.count() + (rows.count() % kBlockRows == 3);
+    for (int64_t row = 0; row < product_rows_; ++row) {
       look_ahead.step();
-      rows.read_query(row, q_[row]);
+      if (row < rows.count()) {
+        rows.read_query(row, q_[row]);
+      } else {
+        std::fill_n(q_[row], kRowStride, 0.0f);
+      }
       std::fill_n(out_[row], round_up(rows.params->out.channels, kLanes), 0.0f);
       max_[row] = -kInfinity;
       sums_[row] = Floats{};
@@ -90,14 +96,15 @@ class ShortPanel {
 
  private:
   // Rows go in blocks of 4, 2 and 1, which share the widening of each vector.
-  static constexpr int kBlockRows = kMaxRows >= 4 ? 4 : 2;
+  static constexpr int kBlockRows = smaller(kLanes / 2, 4);
+  static_assert(kMaxRows % kBlockRows == 0, "a spare row must fit");
 
   struct Score {
     template <DType kType, int kRows = kBlockRows>
     static void run(const ShortPanel& panel, const char* const* k, int keys, Scores& scores,
                     LookAhead& look_ahead, int64_t row = 0) {
       constexpr int kKeys = kLanes / kRows;
-      for (; row + kRows <= panel.rows.count(); row += kRows) {
+      for (; row + kRows <= panel.product_rows_; row += kRows) {
         for (int64_t key = 0; key < keys; key += kKeys) {
           const Floats block = panel.dot_products<kType, kRows, kKeys>(row, k + key, look_ahead);
           FMHA_UNROLLED
@@ -120,7 +127,7 @@ class ShortPanel {
     const int64_t channels = rows.params->q.channels;
     int64_t channel = 0;
     do {
-      look_ahead.step();
+      look_ahead.keep_pace<kKeys * kLanes * element_size(kType)>(uint64_t(channel) / kLanes);
       Floats q[kRows];
       FMHA_UNROLLED
       for (int i = 0; i < kRows; ++i) q[i] = read(&q_[row + i][channel]);
@@ -139,7 +146,7 @@ class ShortPanel {
     static void run(ShortPanel& panel, const Scores& weights, const char* const* v, int keys,
                     LookAhead& look_ahead, int64_t row = 0) {
       constexpr int kVectors = smaller(kRegisters / 2 / kRows, 8);
-      for (; row + kRows <= panel.rows.count(); row += kRows) {
+      for (; row + kRows <= panel.product_rows_; row += kRows) {
         panel.accumulate_rows<kType, kRows, kVectors>(weights, v, keys, look_ahead, row);
       }
       if constexpr (kRows > 1) run<kType, kRows / 2>(panel, weights, v, keys, look_ahead, row);
@@ -155,7 +162,7 @@ class ShortPanel {
       Product<kRows, kVectors> product;
       int64_t key = 0;
       do {
-        look_ahead.step();
+        look_ahead.keep_pace<kVectors * kLanes * element_size(kType)>(key);
         product.template add<kSmallTileKeys, kType>(&weights.by_row[row][key],
                                                     v[key] + channel * element_size(kType));
       } while (++key < keys);
@@ -175,6 +182,7 @@ class ShortPanel {
     }
   }
 
+  int product_rows_;
   float max_[kMaxRows], decay_[kMaxRows];
   Floats sums_[kMaxRows];  // lane by lane until the end
   alignas(64) WideRow q_[kMaxRows], out_[kMaxRows];

@@ -99,7 +99,8 @@ class TallPanel {
   FMHA_ALWAYS_INLINE static void multiply(Product<kScalars, kVectors>& product, const float* scalars,
                                           const float (*lanes)[kPanelRows], int depth,
                                           LookAhead& look_ahead) {
-    constexpr int kStepsPerPrefetch = kVectors == kPanelVectors ? 16 : 6;
+    // Narrower vectors take more steps over a tile, and the requests should last through it.
+    constexpr int kStepsPerPrefetch = (kVectors == kPanelVectors ? 256 : 96) / kLanes;
     do {
       look_ahead.step();
       const auto pause = lanes + smaller(depth, kStepsPerPrefetch);
