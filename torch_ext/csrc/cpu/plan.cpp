@@ -9,6 +9,7 @@ namespace {
 constexpr int kTasksPerThread = 4;
 constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split keys
 constexpr int kMinKeysPerAutomaticPart = 256;
+constexpr int kMostRowsOfSmallTile = 48;
 
 // Costs count pairs of a row and a key. Reading a key, or a row, costs as much as some pairs do.
 constexpr double kCostOfKey = 12, kCostOfRow = 16;
@@ -47,7 +48,7 @@ class Planner {
  private:
   Task whole(const Request& request) const {
     const int rows = request.q_len * int(params_.group.value());
-    const int tile_keys = rows <= panel_rows_ ? kSmallTileKeys : kLargeTileKeys;
+    const int tile_keys = rows <= kMostRowsOfSmallTile ? kSmallTileKeys : kLargeTileKeys;
     return with_rows({request, {0, params_.cache.heads}, {}, tile_keys, {}, nullptr, 0}, {0, rows});
   }
 
@@ -76,7 +77,7 @@ class Planner {
   // several heads and reads long runs; it is cut through its keys first.
   void cut_heads(const Task& task) {
     const int heads = task.kv_heads.size();
-    const int most_heads = task.tile_keys == kSmallTileKeys ? kMaxPanelsPerTask : 1;
+    const int most_heads = task.tile_keys == kSmallTileKeys ? kMaxPanelsPerTask / panels_in(task) : 1;
     const int parts =
         clamped(fair_parts(cost(task) / most_key_parts(task)), ceil_div(heads, most_heads), heads);
     for (int part = 0; part < parts; ++part) {
