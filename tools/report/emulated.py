@@ -7,49 +7,33 @@ the device. Where requests are all alike and only ratios are counted, it runs on
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
+from fmha.bench.workloads import Shape, Workload, default_names, parse_requests
 from fmha.testing import make_batch
 from tools.emulator import EmulatedDevice, emulate
 
-_GROUP, _HEAD_SIZE, _KEY_BYTES = 4, 128, 2 * 128 * 2
+_SHAPE = Shape(heads=4, kv_heads=1)
+_KEY_BYTES = 2 * _SHAPE.head_dim * _SHAPE.dtype.itemsize
 _UNITS = 304 // 8
-_WORKLOADS = {
-    "prefill": [(1024, 1024)],
-    "chunk": [(256, 4096)],
-    "ragged": [(17 + 13 * i, 17 + 13 * i) for i in range(16)],
-    "speculate": [(4, 2048)],
-    "decode": [(1, 2048)],
-}
-_UNEVEN_WORKLOADS = {"long": [(1, 131072)], "mixed": [(2048, 2048)] + 63 * [(1, 8192)]}
+_UNEVEN_WORKLOADS = ("long", "mixed")
 
 Row = tuple[str, dict[str, float]]
 
 
-def _counts(
-    device: EmulatedDevice, requests: list[tuple[int, int]], head_dim: int = _HEAD_SIZE, **options: Any
-) -> Any:
-    q_lens, kv_lens = zip(*requests, strict=True)
-    shape: dict[str, Any] = {
-        "heads": _GROUP,
-        "kv_heads": 1,
-        "head_dim": head_dim,
-        "dtype": torch.bfloat16,
-        "causal": True,
-    }
-    batch = make_batch(q_lens, kv_lens, **shape | options)
+def _counts(device: EmulatedDevice, q_lens: list[int], kv_lens: list[int], **options: Any) -> Any:
+    batch = make_batch(q_lens, kv_lens, **vars(_SHAPE) | options)
     device(*batch.args, **batch.options)
     return device.counts
 
 
 def workload_rows(target: str) -> Iterator[Row]:
     device = emulate(target, compute_units=_UNITS)
-    for name, requests in (_WORKLOADS | (_UNEVEN_WORKLOADS if target == "gfx942" else {})).items():
-        counts = _counts(device, requests)
-        pairs = sum(q_len * (2 * kv_len - q_len + 1) // 2 for q_len, kv_len in requests)
-        least_bytes = sum(kv_len for _, kv_len in requests) * _KEY_BYTES
+    for name in (*default_names(on_gpu=False), *(_UNEVEN_WORKLOADS if target == "gfx942" else ())):
+        requests = parse_requests(name, on_gpu=False)
+        workload = Workload(name, requests[:1] if len(set(requests)) == 1 else requests, _SHAPE)
+        counts = _counts(device, workload.q_lens, workload.kv_lens)
+        least_bytes = sum(workload.kv_lens) * _KEY_BYTES
         row = {
-            "useful %": round(100 * pairs * _GROUP * 2 * _HEAD_SIZE / counts.multiply_adds, 1),
+            "useful %": round(100 * workload.flops / (2 * counts.multiply_adds), 1),
             "bytes/least": round(counts.cache_bytes / least_bytes, 2),
         }
         if name in _UNEVEN_WORKLOADS:
@@ -62,6 +46,7 @@ def bank_rows(target: str) -> Iterator[Row]:
     device = emulate(target, count_bank_conflicts=True)
     for head_dim in (64, 128, 256):
         calls = [
-            _counts(device, [(40, 70), (1, 70)], head_dim, layout=layout) for layout in ("nhd", "vectorized")
+            _counts(device, [40, 1], [70, 70], head_dim=head_dim, layout=layout)
+            for layout in ("nhd", "vectorized")
         ]
         yield f"{target} D = {head_dim}", {"bank conflicts": sum(counts.bank_conflicts for counts in calls)}
