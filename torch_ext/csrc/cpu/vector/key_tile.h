@@ -21,6 +21,8 @@ struct Slot {
   uint32_t token;
 };
 
+alignas(64) constexpr char kZeroRow[sizeof(WideRow)] = {};
+
 // K's or V's side of a tile.
 struct CacheTile {
   const CacheView* view;
@@ -28,6 +30,10 @@ struct CacheTile {
   const Slot* slots;
   int count;
   const char* rows[kLargeTileKeys];  // of head 0; null if the slot is dead
+
+  const char* row_or_zeros(int64_t key, int64_t head_offset) const {
+    return rows[key] ? rows[key] + head_offset : kZeroRow;
+  }
 
   // 1 if the slot is dead, or if descales are not per slot.
   float slot_descale(int64_t key, int head) const {

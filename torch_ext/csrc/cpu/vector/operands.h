@@ -30,7 +30,7 @@ class RowPointers {
     const int64_t count = tile.count, head_offset = head * view.head_stride;
     if (view.is_linear() && view.channels % kLanes == 0 && !tile.descale->per_slot) {
       type_ = view.type;
-      for (int64_t i = 0; i < count; ++i) rows_[i] = tile.rows[i] ? tile.rows[i] + head_offset : kZeroRow;
+      for (int64_t i = 0; i < count; ++i) rows_[i] = tile.row_or_zeros(i, head_offset);
     } else {
       type_ = DType::f32;
       run_for_type<WidenTile>(view.type, tile, head, buffer, look_ahead);

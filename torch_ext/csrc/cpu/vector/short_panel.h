@@ -22,9 +22,7 @@ class ShortPanel {
   PanelRows rows;
 
   FMHA_NO_INLINE void start(WideRow*, LookAhead& look_ahead) {
-    // One block of 4 costs less than blocks of 2 and 1. Its spare row has a q of zeros.
-    product_rows_ = rows.count() + (rows.count() % kBlockRows == 3);
-    for (int64_t row = 0; row < product_rows_; ++row) {
+    for (int64_t row = 0; row < product_rows(); ++row) {
       look_ahead.step();
       if (row < rows.count()) {
         rows.read_query(row, q_[row]);
@@ -99,12 +97,15 @@ class ShortPanel {
   static constexpr int kBlockRows = smaller(kLanes / 2, 4);
   static_assert(kMaxRows % kBlockRows == 0, "a spare row must fit");
 
+  // One block of 4 costs less than blocks of 2 and 1. Its spare row has a q of zeros.
+  int product_rows() const { return rows.count() + (rows.count() % kBlockRows == 3); }
+
   struct Score {
     template <DType kType, int kRows = kBlockRows>
     static void run(const ShortPanel& panel, const char* const* k, int keys, Scores& scores,
                     LookAhead& look_ahead, int64_t row = 0) {
       constexpr int kKeys = kLanes / kRows;
-      for (; row + kRows <= panel.product_rows_; row += kRows) {
+      for (; row + kRows <= panel.product_rows(); row += kRows) {
         for (int64_t key = 0; key < keys; key += kKeys) {
           const Floats block = panel.dot_products<kType, kRows, kKeys>(row, k + key, look_ahead);
           FMHA_UNROLLED
@@ -146,7 +147,7 @@ class ShortPanel {
     static void run(ShortPanel& panel, const Scores& weights, const char* const* v, int keys,
                     LookAhead& look_ahead, int64_t row = 0) {
       constexpr int kVectors = smaller(kRegisters / 2 / kRows, 8);
-      for (; row + kRows <= panel.product_rows_; row += kRows) {
+      for (; row + kRows <= panel.product_rows(); row += kRows) {
         panel.accumulate_rows<kType, kRows, kVectors>(weights, v, keys, look_ahead, row);
       }
       if constexpr (kRows > 1) run<kType, kRows / 2>(panel, weights, v, keys, look_ahead, row);
@@ -182,7 +183,6 @@ class ShortPanel {
     }
   }
 
-  int product_rows_;
   float max_[kMaxRows], decay_[kMaxRows];
   Floats sums_[kMaxRows];  // lane by lane until the end
   alignas(64) WideRow q_[kMaxRows], out_[kMaxRows];

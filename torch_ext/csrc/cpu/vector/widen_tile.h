@@ -6,8 +6,6 @@
 #include "cpu/vector/key_tile.h"
 #include "cpu/vector/shuffles.h"
 
-alignas(64) constexpr char kZeroRow[sizeof(WideRow)] = {};
-
 struct WidenTile {
   template <DType kType>
   FMHA_NO_INLINE static void run(const CacheTile& tile, int head, WideRow* rows, LookAhead& look_ahead) {
@@ -16,7 +14,7 @@ struct WidenTile {
     if (view.is_linear() && !tile.descale->per_slot) {
       for (int64_t i = 0; i < count; ++i) {
         if (i % 2 == 0) look_ahead.step();
-        widen_row<kType>(tile.rows[i] ? tile.rows[i] + head_offset : kZeroRow, channels, 1.0f, rows[i]);
+        widen_row<kType>(tile.row_or_zeros(i, head_offset), channels, 1.0f, rows[i]);
       }
       return;
     }
@@ -29,11 +27,8 @@ struct WidenTile {
       }
       look_ahead.step();
       alignas(64) char gathered[kMaxHeadSize * kSize];
-      const char* row = kZeroRow;
-      if (tile.rows[i]) {
-        row = tile.rows[i] + head_offset;
-        if (!view.is_linear()) row = gather_row<kSize>(view, row, gathered);
-      }
+      const char* row = tile.row_or_zeros(i, head_offset);
+      if (tile.rows[i] && !view.is_linear()) row = gather_row<kSize>(view, row, gathered);
       widen_row<kType>(row, channels, tile.slot_descale(i, head), rows[i]);
       ++i;
     }
