@@ -27,10 +27,8 @@ def main() -> None:
     def without_gpu_torch(*args: Any, **options: Any) -> Any:
         extension = make_extension(*args, **options)
         extension.libraries = [name for name in extension.libraries if name not in GPU_TORCH_LIBRARIES]
-        extension.runtime_library_dirs = [
-            f"{home}/lib64",
-            f"{home}/lib",
-        ]  # a GPU torch would load the runtime
+        # A GPU torch would load the runtime.
+        extension.runtime_library_dirs = [f"{home}/lib64", f"{home}/lib"]
         return extension
 
     vars(cpp_extension).update(overrides, CUDAExtension=without_gpu_torch)

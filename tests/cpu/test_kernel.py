@@ -64,7 +64,7 @@ def test_keys_read_in_place_and_widened_give_the_same_bits(dtype, cache_dtype):
 @pytest.mark.parametrize("dtype", [FP32, BF16, E4M3])
 @both_panels
 def test_whole_and_partly_dead_runs_of_vectorized_values(rows, dtype, channel_step):
-    """Windows and sinks start and end at every place in a run, which holds up to 16 keys."""
+    """The window starts and ends at every place in a run, which holds up to 16 keys."""
     options = dict(dtype=FP32 if dtype == FP32 else BF16, cache_dtype=dtype, heads=2, page_size=32)
     masks = dict(causal=True, window_left=40, sink_tokens=3)
     linear, vectorized = (
