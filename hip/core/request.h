@@ -19,6 +19,11 @@ struct Request {
   int64_t faulty_value;
 };
 
+// One for each token and query head of a KV head.
+FMHA_INLINE uint32_t packed_rows(const PrefillParams& params, const Request& request) {
+  return request.q_len * params.group.value();
+}
+
 // Whether cu_seqlens_q gives request `index` a run of real rows.
 template <class Address>
 FMHA_DEVICE bool has_valid_rows(const BatchLayout& batch, int index) {

@@ -30,10 +30,6 @@ struct RequestLoad {
   uint32_t tiles, keys;
 };
 
-FMHA_INLINE uint32_t packed_rows(const PrefillParams& params, const Request& request) {
-  return request.q_len * params.group.value();
-}
-
 FMHA_INLINE RequestLoad load_of(const PrefillParams& params, const Schedule& schedule,
                                 const Request& request) {
   const uint32_t rows = packed_rows(params, request);

@@ -47,7 +47,7 @@ class Planner {
 
  private:
   Task whole(const Request& request) const {
-    const int rows = request.q_len * int(params_.group.value());
+    const int rows = int(packed_rows(params_, request));
     const int tile_keys = rows <= kMostRowsOfSmallTile ? kSmallTileKeys : kLargeTileKeys;
     return with_rows({request, {0, params_.cache.heads}, {}, tile_keys, {}, nullptr, 0}, {0, rows});
   }

@@ -111,7 +111,7 @@ Pipeline<Panel>& pipeline_of_this_thread() {
 
 // The choice of panel follows from the request alone, as batch invariance demands.
 void run_task(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx) {
-  if (task.request.q_len * int(params.group.value()) <= ShortPanel::kMaxRows) {
+  if (packed_rows(params, task.request) <= ShortPanel::kMaxRows) {
     pipeline_of_this_thread<ShortPanel>().run(params, task, max_page_table_idx);
   } else {
     pipeline_of_this_thread<TallPanel>().run(params, task, max_page_table_idx);
