@@ -3,8 +3,10 @@
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import torch
@@ -56,14 +58,51 @@ def rocm_targets() -> list[str]:
     return keep_supported("PYTORCH_ROCM_ARCH", wanted, supported, " and ".join(ROCM_TARGETS))
 
 
+def toolkit_compiler(variable: str, home: str | None, name: str) -> Path:
+    compiler = Path(str(home), "bin", name)
+    if not os.access(compiler, os.X_OK):
+        raise SystemExit(
+            f"fmha: there is no {compiler}; set {variable} to the toolkit's folder, or FMHA_CPU_ONLY=1"
+        )
+    return compiler
+
+
+def nvcc(*arguments: str) -> str:
+    command = [str(toolkit_compiler("CUDA_HOME", cpp_extension.CUDA_HOME, "nvcc")), *arguments]
+    result = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if result.returncode != 0:
+        raise SystemExit(f"fmha: `{shlex.join(command)}` fails; check CUDA_HOME\n{result.stdout}")
+    return result.stdout
+
+
+def nvcc_library_folders() -> list[str]:
+    """torch takes CUDA_HOME from where nvcc lies, which for a wrapper script or a link is not the toolkit."""
+    settings = re.findall(r"^#\$ LIBRARIES=(.*)", nvcc("--dryrun", "-c", "empty.cu"), re.MULTILINE)
+    return [flag.removeprefix("-L") for flag in shlex.split(" ".join(settings)) if flag.startswith("-L")]
+
+
+def require_gpu_libraries(library: Extension) -> None:
+    """Links nothing against them now, since the real link comes only after minutes of compiling."""
+    variable = "ROCM_HOME" if torch.version.hip else "CUDA_HOME"
+    flags = [*(f"-L{folder}" for folder in library.library_dirs), *(f"-l{n}" for n in library.libraries)]
+    linker = shlex.split(f"{cpp_extension.get_cxx_compiler()} {os.environ.get('LDFLAGS', '')}")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*linker, "-shared", *flags, "-o", f"{folder}/empty.so"]
+        result = subprocess.run(command, text=True, capture_output=True)
+    if result.returncode != 0:
+        raise SystemExit(
+            f"{result.stderr}fmha: cannot link with the toolkit in {getattr(cpp_extension, variable)}; "
+            f"set {variable} to the folder that holds its bin and lib, or FMHA_CPU_ONLY=1"
+        )
+
+
 def cuda_targets() -> list[str]:
     """As `sm_90a` for machine code and `compute_90a` for PTX."""
     text = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     for name, numbers in CUDA_NAMES.items():
         text = text.replace(name, numbers)
     if not (wanted := split_list(text)):
-        nvcc = Path(str(cpp_extension.CUDA_HOME), "bin", "nvcc")
-        release = re.findall(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+        release = re.findall(r"release (\d+)\.(\d+)", nvcc("--version"))
         return default_targets(CUDA_TARGETS, tuple(map(int, release[0])))
     supported = [entry for entry in wanted if re.fullmatch(r"([89]|\d\d)\.\d[af]?(\+PTX)?", entry)]
     targets = []
@@ -101,16 +140,17 @@ def sanitizer_flags() -> list[str]:
 
 
 def extension() -> tuple[Extension, list[str]]:
-    root, targets, gpu_flags = Path(), [], []
+    root, targets, gpu_flags, library_folders = Path(), [], [], []
     if os.environ.get("FMHA_CPU_ONLY") == "1":
         say("leaving out the GPU kernels, as FMHA_CPU_ONLY asks")
     elif torch.version.hip:
         if cpp_extension.ROCM_HOME is None:
             raise SystemExit("fmha: ROCm was not found for this ROCm torch; set ROCM_HOME or FMHA_CPU_ONLY=1")
+        toolkit_compiler("ROCM_HOME", cpp_extension.ROCM_HOME, "hipcc")
         root, targets = copy_for_hipify(), rocm_targets()
         gpu_flags = [f"--offload-arch={target}" for target in targets]
     elif torch.version.cuda and cpp_extension.CUDA_HOME:
-        targets = cuda_targets()
+        targets, library_folders = cuda_targets(), nvcc_library_folders()
         gpu_flags = [f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in targets]
     elif torch.version.cuda:
         # PyPI's default torch is a CUDA build, also on machines that will never have a GPU.
@@ -132,6 +172,8 @@ def extension() -> tuple[Extension, list[str]]:
         "fmha._C",
         sources,
         include_dirs=[str((root / folder).resolve()) for folder in SOURCE_ROOTS],
+        library_dirs=library_folders,
+        libraries=["dl"] if targets else [],
         depends=[str(path) for path in files],
         extra_compile_args={
             "cxx": [*HOST_FLAGS, *sanitizer_flags(), built],
@@ -147,9 +189,10 @@ LIBRARY, TARGETS = extension()
 
 class Build(cpp_extension.BuildExtension):
     def run(self) -> None:
-        self.force = (
-            True  # setuptools compares only file times, but the targets may have changed; ninja knows
-        )
+        if TARGETS:
+            require_gpu_libraries(LIBRARY)
+        # setuptools compares only file times, but the targets may have changed; ninja knows.
+        self.force = True
         super().run()
         say(f"built for {', '.join(['the CPU', *TARGETS])} with torch {torch.__version__}")
 

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from setuptools import Extension
 from torch.utils import cpp_extension
 
 from tests.helpers import ROOT
+from tools import toolchain
 
 USE = """
 import sys, torch, fmha
@@ -116,3 +118,43 @@ def test_a_rocm_torch_without_rocm_is_an_error_unless_the_cpu_is_asked_for(setup
     extension, targets = setup_py["extension"]()
     assert targets == []
     assert not [source for source in extension.sources if source.endswith(".cu") or "gpu" in source]
+
+
+def write_program(path, script):
+    path.parent.mkdir(parents=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "variable", "compiler"), [("cuda", "CUDA_HOME", "nvcc"), ("hip", "ROCM_HOME", "hipcc")]
+)
+def test_a_toolkit_without_its_compiler_is_named(setup_py, monkeypatch, tmp_path, vendor, variable, compiler):
+    monkeypatch.delenv("FMHA_CPU_ONLY", raising=False)
+    monkeypatch.setattr(torch.version, vendor, "13.0")
+    monkeypatch.setattr(cpp_extension, variable, str(tmp_path))
+    with pytest.raises(SystemExit, match=f"no {tmp_path}/bin/{compiler}; set {variable}"):
+        setup_py["extension"]()
+
+
+def test_a_broken_nvcc_is_named_with_its_own_words(setup_py, monkeypatch, tmp_path):
+    write_program(tmp_path / "bin" / "nvcc", "echo moved away >&2; exit 1")
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
+    with pytest.raises(SystemExit, match="check CUDA_HOME\nmoved away"):
+        setup_py["nvcc_library_folders"]()
+
+
+def test_a_toolkit_without_its_libraries_is_named_before_anything_compiles(setup_py, monkeypatch, tmp_path):
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
+    library = Extension("fmha._C", [], library_dirs=[str(tmp_path)], libraries=["no_such_cudart"])
+    with pytest.raises(SystemExit, match=f"(?s)no_such_cudart.*toolkit in {tmp_path}; set CUDA_HOME"):
+        setup_py["require_gpu_libraries"](library)
+
+
+@pytest.mark.slow
+def test_the_libraries_are_found_behind_a_wrapper_script(setup_py, monkeypatch, tmp_path):
+    write_program(tmp_path / "bin" / "nvcc", f'exec {toolchain.cuda_home()}/bin/nvcc "$@"')
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
+    folders = setup_py["nvcc_library_folders"]()
+    assert any(Path(folder, "libcudart.so").exists() for folder in folders)
+    setup_py["require_gpu_libraries"](Extension("fmha._C", [], library_dirs=folders, libraries=["cudart"]))
