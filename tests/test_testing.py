@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+import fmha
 from fmha import testing
 from fmha.testing import assert_close, make_batch, reference
 from fmha.testing.batch import move
@@ -29,7 +30,7 @@ def rounded_reference(batch):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_reference_equals_sdpa(causal):
-    q_lens, kv_lens = [5, 1, 400], [37, 20, 600]  # the last request takes several chunks
+    q_lens, kv_lens = [5, 1, 400], [37, 20, 600]  # the last request takes several blocks
     torch.manual_seed(0)
     q, k, v = torch.randn(406, 6, 32), torch.randn(657, 2, 32), torch.randn(657, 2, 16)
     sizes = dict(heads=6, kv_heads=2, head_dim=32, v_head_dim=16, page_size=5, dtype=torch.float32)
@@ -201,6 +202,110 @@ def test_assert_close_still_bites_when_plain_attention_overflows():
     assert_close(torch.full((1, 1, 128), 2.0).half(), *batch.args, **batch.options)
     with pytest.raises(AssertionError, match="expected 2"):
         assert_close(torch.zeros(1, 1, 128).half(), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("factor", [0.0, 0.9, 1.1])
+def test_a_long_row_is_held_by_itself(dtype, factor):
+    batch = make_batch([70, 1], [70, 32768], heads=2, kv_heads=1, dtype=dtype, causal=True)
+    out, lse = rounded_reference(batch)
+    assert_close((out, lse), *batch.args, **batch.options)
+    out[70, 1] *= factor
+    with pytest.raises(AssertionError, match=r"out is wrong .* \(70, 1, "):
+        assert_close((out, lse), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("keys", [1_000_000, pytest.param(7_500_000, marks=pytest.mark.slow)])
+def test_ten_percent_shows_where_fp16_probabilities_underflow(keys):
+    """Every key is the one page's only token, so the probabilities round alike."""
+    batch = make_batch([1], [1], heads=1, head_dim=8, page_size=1, v=0.75)
+    batch = batch.replace(page_table=batch.page_table.expand(1, keys), seqlens_k=torch.tensor([keys]))
+    with pytest.raises(AssertionError, match=r"wrong in 8 of 8 .* expected 0.75,"):
+        assert_close(torch.full((1, 1, 8), 0.675).half(), *batch.args, **batch.options)
+
+
+def test_a_quiet_head_is_not_excused_by_a_loud_one():
+    v = torch.randn(40, 2, 64, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1e3], [1e-2]])
+    batch = make_batch([3], [40], heads=2, v=v)
+    out, _ = rounded_reference(batch)
+    out[1, 1] *= 1.05
+    with pytest.raises(AssertionError, match=r"\(1, 1, "):
+        assert_close(out, *batch.args, **batch.options)
+
+
+def test_lse_is_held_row_by_row():
+    q = torch.randn(2, 1, 64, generator=torch.Generator().manual_seed(0)) * by_position(100, 0.01)
+    batch = make_batch([2], [40], heads=1, dtype=torch.bfloat16, q=q)
+    out, lse = rounded_reference(batch)
+    lse[0, 1] += 0.005
+    with pytest.raises(AssertionError, match=r"lse is wrong .* \(0, 1\)"):
+        assert_close((out, lse), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("copies", [1, 100], ids=["two keys", "two runs of equal keys"])
+def test_a_kernel_that_rounds_p_passes_where_values_cancel(backend, dtype, copies):
+    """Every row's output crosses zero, where two units in its last place are nothing."""
+    q = torch.linspace(0.0856, 0.0876, 60)[:, None, None]
+    q = q + 0.01 * torch.randn(60, 1, 64, generator=torch.Generator().manual_seed(0))
+    k, v = (by_position(*pair).repeat_interleave(copies, 0) for pair in ((1, 0), (1, -2)))
+    backend.check(make_batch([60], [2 * copies], heads=1, dtype=dtype, q=q, k=k, v=v))
+
+
+def test_fp32_sums_that_cancel_and_large_scores_pass():
+    signs = by_position(0.7, -0.7).repeat_interleave(3000, 0)
+    large = 100 * torch.randn(200, 1, 64, generator=torch.Generator().manual_seed(1))
+    for q_len, kv_len, values in ((1, 6000, dict(q=0, v=signs)), (200, 50, dict(q=large))):
+        batch = make_batch([q_len], [kv_len], heads=1, dtype=torch.float32, **values)
+        assert_close(fmha.batch_prefill(*batch.args, **batch.options), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("keyword", ["atol", "casual", "window"])
+def test_assert_close_refuses_an_unknown_keyword(keyword):
+    batch = make_batch([1], [1])
+    with pytest.raises(TypeError, match=keyword):
+        assert_close(rounded_reference(batch), *batch.args, **batch.options, **{keyword: 1})
+
+
+@pytest.mark.parametrize("row", [0, 2])
+def test_padding_rows_are_checked(row):
+    batch = make_batch([2], [4], padding_rows=1).replace(cu_seqlens_q=torch.tensor([1, 2]))
+    out, lse = rounded_reference(batch)
+    assert_close((out, lse), *batch.args, **batch.options)
+    lse[1, row] = 0
+    with pytest.raises(AssertionError, match=rf"lse is wrong .* \(1, {row}\)"):
+        assert_close((out, lse), *batch.args, **batch.options)
+    out[row, 0, 0] = 1e-7
+    with pytest.raises(AssertionError, match=rf"out is wrong .* \({row}, 0, 0\)"):
+        assert_close((out, lse), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+def test_a_nan_in_a_live_slot_may_reach_its_own_request_only(cache, value):
+    batch = make_batch([8, 2], [8, 5], heads=1, shuffle=False, causal=True, q=1)
+    getattr(batch, cache)[0, 5, 0, 3] = value
+    out, lse = rounded_reference(batch)
+    assert out[:, 0, 3].isfinite().tolist() == [True] * 5 + [False] * 3 + [True] * 2
+
+    def check(row, replacement):
+        changed = out.clone()
+        changed[row] = replacement
+        assert_close((changed, lse), *batch.args, **batch.options)
+
+    check(0, math.nan)
+    for row, replacement in ((0, 9.0), (6, 0.0), (8, math.nan)):
+        with pytest.raises(AssertionError, match=rf"\({row}, 0, "):
+            check(row, replacement)
+
+
+def test_tiling_does_not_change_the_reference(monkeypatch):
+    options = dict(window_left=30, sink_tokens=3, causal=True, mask_density=0.7, k_descale="token")
+    options |= dict(sink_logits=torch.tensor([1.0, -math.inf]), alibi_slopes=torch.tensor([0.1, 0.2]))
+    batch = make_batch([9, 2], [70, 1], heads=2, kv_heads=1, head_dim=8, **options)
+    whole = run_reference(batch)
+    monkeypatch.setattr("fmha.testing.tiling._TILE_ELEMENTS", 40)
+    torch.testing.assert_close(run_reference(batch), whole, rtol=0, atol=1e-14)
 
 
 @pytest.mark.parametrize(("wrong", "verdict"), [(0, "passed"), (2, "warning"), (25, "failed")])

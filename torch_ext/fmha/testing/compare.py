@@ -1,80 +1,122 @@
-"""The operator's error rule as an assertion."""
+"""The operator's error bound as an assertion."""
 
-import math
+import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .reference import chunks, padding_result, store
+from .error_bound import Expected
+from .reference import reference
+from .tiling import Block, as_lse, as_out, requests, value_size
 
-_FP32_SLACK = 1e-5
+_SIGNATURE = inspect.signature(reference)
 
 
+@torch.no_grad()
 def assert_close(result: Tensor | tuple[Tensor, Tensor | None], /, *args: Tensor, **options: Any) -> None:
     """Raises `AssertionError` unless `result` is what `batch_prefill(*args, **options)` may return.
 
-    `result` is `(out, lse)` or `out` alone. The allowed error against float64 is twice that of plain
-    attention with each step rounded to `out`'s dtype, plus one unit in the last place of the largest output.
+    `result` is `(out, lse)` or `out` alone. Each row and head is held by itself. Its allowed error against
+    float64 is twice that of plain attention with each step rounded to `out`'s dtype, plus two units in the
+    last place of its largest output; docs/testing.md has the terms for rows whose values cancel.
     """
+    if unknown := sorted(options.keys() - _SIGNATURE.parameters.keys()):
+        raise TypeError(f"assert_close takes the op's arguments, and no {', '.join(map(repr, unknown))}")
+    call = _SIGNATURE.bind(*args, **options).arguments
     out, lse = (result, None) if isinstance(result, Tensor) else result
-    dtype = out.dtype
-
-    def rounded(x: Tensor) -> Tensor:
-        narrow = x.to(dtype)
-        # An overflow would make the bound infinite, so such a value keeps fp32's range instead.
-        return torch.where(narrow.isinf(), x.float(), narrow).double()
-
-    expected = padding_result(args[0], args[2])
-    out_error = score_error = 0.0
-    for chunk in chunks(*args, **options):
-        scores, plain_scores = chunk.scores(), chunk.scores(rounded)
-        probabilities, exact_lse = chunk.softmax(scores)
-        exact_out = probabilities @ chunk.v
-        store(expected, chunk.rows, exact_out, exact_lse)
-        plain_out = rounded(rounded(chunk.softmax(plain_scores)[0]) @ rounded(chunk.v))
-        out_error = max(out_error, _largest(plain_out - exact_out))
-        # To first order, an error in a score moves lse by that error times the key's probability.
-        drift = (plain_scores - scores).abs_().nan_to_num_(nan=0.0).mul_(probabilities).sum(-1)
-        score_error = max(score_error, _largest(drift))
-
-    _compare(
-        "out", "row, head, channel", out, expected[0], 2 * out_error + _ulp(_largest(expected[0]), dtype)
-    )
+    rows, heads = call["q"].shape[:2]
+    _check_shape("out", out, [rows, heads, value_size(call["v_cache"])])
     if lse is not None:
+        _check_shape("lse", lse, [heads, rows])
         if lse.dtype != torch.float32:
             raise AssertionError(f"lse is {lse.dtype}, not float32")
-        allowed = 2 * score_error + _FP32_SLACK * expected[1].abs().clamp(min=1)
-        _compare("lse", "head, row", lse, expected[1], allowed)
+
+    outs, lses = _Mismatches("out", "row, head, channel", 0), _Mismatches("lse", "head, row", 1)
+    for request in requests(call):
+        owned = slice(request.rows.start, request.rows.stop)
+        has_nan = out[owned].isnan().any() or (lse is not None and lse[:, owned].isnan().any())
+        nan_may_spread = bool(has_nan) and not request.live_slots_are_finite()
+        for block in request.blocks():
+            for mismatches, part in zip(
+                (outs, lses), _compare(block, out, lse, nan_may_spread), strict=False
+            ):
+                mismatches.add(part, block.rows.start)
+
+    starts, zero = call["cu_seqlens_q"].tolist(), torch.zeros((), dtype=torch.float64, device=out.device)
+    for padding in (slice(0, starts[0]), slice(starts[-1], rows)):
+        outs.add(_Part(out[padding], zero, zero), padding.start)
+        if lse is not None:
+            lses.add(_Part(lse[:, padding], zero - torch.inf, zero), padding.start)
+    outs.raise_if_any(out.numel())
+    lses.raise_if_any(rows * heads)
 
 
-def _largest(x: Tensor) -> float:
-    return float(x.abs().nan_to_num(nan=0.0, posinf=0.0).max()) if x.numel() else 0.0
+def _check_shape(name: str, actual: Tensor, shape: list[int]) -> None:
+    if list(actual.shape) != shape:
+        raise AssertionError(f"{name} has shape {list(actual.shape)}, not {shape}")
 
 
-def _ulp(value: float, dtype: torch.dtype) -> float:
-    if dtype == torch.float32:
-        return _FP32_SLACK * value
-    if value == 0:
-        return 0.0
-    info = torch.finfo(dtype)
-    return info.eps * 2.0 ** math.floor(math.log2(max(value, info.smallest_normal)))
+class _Part:
+    """Some rows of a result beside their expected values. `excess` is positive where they are wrong."""
+
+    def __init__(
+        self, actual: Tensor, expected: Tensor, bound: Tensor, may_be_nan: Tensor | None = None
+    ) -> None:
+        self.actual = actual.to(expected.device)
+        self.expected = expected.expand_as(actual)
+        self.bound = bound.masked_fill(~bound.isfinite(), 0).expand_as(actual)
+        self.error = (self.actual - self.expected).abs_().nan_to_num_(torch.inf, torch.inf)
+        # A value beyond the dtype's range is rightly infinite.
+        right = self.actual == self.expected.to(actual.dtype)
+        right |= self.actual.isnan() & (self.expected.isnan() | (False if may_be_nan is None else may_be_nan))
+        self.excess = (self.error - self.bound).masked_fill_(right, 0)
+        self.wrong = int((self.excess > 0).sum())
 
 
-def _compare(name: str, axes: str, actual: Tensor, expected: Tensor, allowed: float | Tensor) -> None:
-    if actual.shape != expected.shape:
-        raise AssertionError(f"{name} has shape {list(actual.shape)}, not {list(expected.shape)}")
-    actual = actual.to(expected.device).double()
-    limit = torch.as_tensor(allowed, dtype=torch.float64, device=expected.device).expand_as(expected)
-    limit = limit.masked_fill(~expected.isfinite(), 0)
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    error = (actual - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf).masked_fill(same, 0)
-    wrong = error > limit
-    if wrong.any():
-        worst = tuple(int(i) for i in torch.unravel_index((error - limit).argmax(), error.shape))
-        raise AssertionError(
-            f"{name} is wrong in {int(wrong.sum())} of {wrong.numel()} elements. "
-            f"The worst is at ({axes}) = {worst}: got {float(actual[worst]):.8g}, "
-            f"expected {float(expected[worst]):.8g}, error {float(error[worst]):.3g}, "
-            f"allowed {float(limit[worst]):.3g}"
+def _compare(block: Block, out: Tensor, lse: Tensor | None, nan_may_spread: bool) -> list[_Part]:
+    expected = Expected(block, out.dtype)
+    may_be_nan = ~block.q.isfinite().all(-1, keepdim=True) | nan_may_spread
+
+    def parts() -> list[_Part]:
+        found = [_Part(out[block.rows], *map(as_out, (expected.out, expected.out_bound, may_be_nan)))]
+        if lse is not None:
+            found += [_Part(lse[:, block.rows], *map(as_lse, (expected.lse, expected.lse_bound, may_be_nan)))]
+        return found
+
+    if not any(part.wrong for part in parts()):
+        return []
+    expected.allow_for_cancellation()
+    return parts()
+
+
+@dataclass
+class _Mismatches:
+    """Counts one result's wrong elements, and describes the worst."""
+
+    name: str
+    axes: str
+    row_axis: int
+    count: int = 0
+    excess: float = 0.0
+    worst: str = ""
+
+    def add(self, part: _Part, first_row: int) -> None:
+        self.count += part.wrong
+        if not part.wrong or part.excess.max() <= self.excess:
+            return
+        at = tuple(int(i) for i in torch.unravel_index(part.excess.argmax(), part.excess.shape))
+        index = tuple(i + first_row * (axis == self.row_axis) for axis, i in enumerate(at))
+        self.excess = float(part.excess[at])
+        self.worst = (
+            f"({self.axes}) = {index}: got {float(part.actual[at]):.8g}, "
+            f"expected {float(part.expected[at]):.8g}, error {float(part.error[at]):.3g}, "
+            f"allowed {float(part.bound[at]):.3g}"
         )
+
+    def raise_if_any(self, total: int) -> None:
+        if self.count:
+            raise AssertionError(
+                f"{self.name} is wrong in {self.count} of {total} elements. The worst is at {self.worst}"
+            )
