@@ -80,8 +80,8 @@ def run_compiler(arguments: Sequence[str | Path], folder: Path = HIP) -> bytes:
 
 @cache
 def _toolchain() -> bytes:
-    """Changes with the compiler, the processor and torch."""
-    return run_compiler(["-xc++", "-E", "-dM", os.devnull]) + f"{torch.__version__}{TORCH}{_FLAGS}".encode()
+    """Changes with the compiler and the processor."""
+    return run_compiler(["-xc++", "-E", "-dM", os.devnull]) + repr(_FLAGS).encode()
 
 
 def _cached(name: str, key: bytes, suffix: str, make: Callable[[Path], object]) -> Path:
@@ -117,6 +117,20 @@ def _digest(*folders: Path) -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
 
 
+def shared_library(name: str, units: Sequence[Unit], link_flags: Sequence[str]) -> Path:
+    """Compiles what is not cached, and links it."""
+    headers = {hip: _digest(hip, EMULATOR.parent, BINDING) for hip in {unit.hip for unit in units}}
+    versions = [headers[unit.hip] + unit.path.read_bytes() for unit in units]
+
+    def link(path: Path) -> None:
+        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", 0)) or os.cpu_count()) as pool:
+            objects = list(pool.map(_compile, units, versions))
+        run_compiler(["-shared", *objects, *link_flags, "-o", path])
+
+    settings = repr([torch.__version__, link_flags, *(unit.flags for unit in units)])
+    return _cached(name, b"".join(versions) + settings.encode(), ".so", link)
+
+
 def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
     """Links `kernels` with the emulated machine and, `with_ops`, the product's binding."""
     checks = [path for path in sorted(BINDING.glob("*.cpp")) if not path.stem.endswith("_backend")]
@@ -127,16 +141,8 @@ def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
         *(Unit(path, flags=("-O3",)) for path in sorted(EMULATOR.glob("machine/*.cpp"))),
         *(Unit(path, flags=_TORCH_FLAGS) for path in binding),
     ]
-    headers = {hip: _digest(hip, EMULATOR.parent, BINDING) for hip in {unit.hip for unit in units}}
-    versions = [headers[unit.hip] + unit.path.read_bytes() for unit in units]
-
-    def link(path: Path) -> None:
-        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", 0)) or os.cpu_count()) as pool:
-            objects = list(pool.map(_compile, units, versions))
-        libraries = [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu"]
-        run_compiler(["-shared", *objects, *libraries, "-o", path])
-
-    return _cached(target, b"".join(versions) + repr([unit.flags for unit in units]).encode(), ".so", link)
+    libraries = [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu"] if with_ops else []
+    return shared_library(target, units, libraries)
 
 
 def product_kernels(hip: Path) -> list[Unit]:

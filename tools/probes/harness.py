@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import cpp_extension
 
 from tools import emulator
 from tools.emulator.build import HIP, Unit, build
@@ -27,10 +26,13 @@ def _call(library: ctypes.CDLL, which: int, given: Tensor, output: Tensor, block
         raise RuntimeError(error.decode())
 
 
+def emulated_library(source: Path, target: str) -> Path:
+    return build(target, [Unit(source, flags=(_INCLUDE,))], with_ops=False)
+
+
 class EmulatedRunner:
     def __init__(self, source: Path, target: str, **settings: Any) -> None:
-        library = build(target, [Unit(source, flags=(_INCLUDE,))], with_ops=False)
-        self.device = emulator.EmulatedDevice(library, target, **settings)
+        self.device = emulator.EmulatedDevice(emulated_library(source, target), target, **settings)
 
     def __call__(self, which: int, given: Tensor, output: Tensor, blocks: int) -> None:
         with self.device.launching({"input": given, "output": output}, ("output",)):
@@ -52,11 +54,20 @@ def compile_for_gpu(source: Path, compiler: list[str], library: Path) -> None:
 
 def nvcc_command(home: Path, architecture: str) -> list[str]:
     code = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
-    return [str(home / "bin" / "nvcc"), code, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
+    # With the runtime that torch has loaded, as the library is.
+    return [
+        str(home / "bin" / "nvcc"),
+        code,
+        "--expt-relaxed-constexpr",
+        "-Xcompiler=-fPIC",
+        "-cudart=shared",
+    ]
 
 
 @cache
 def gpu_runner(source: Path) -> Runner:
+    from torch.utils import cpp_extension  # warns where there is no GPU
+
     if torch.version.hip:
         compiler = [f"{cpp_extension.ROCM_HOME}/bin/hipcc", f"--offload-arch={gpu_target()}", "-fPIC"]
     else:

@@ -1,29 +1,28 @@
 // Stands in for hip/isa/runtime.h.
 #pragma once
 
-#include <cxxabi.h>
-
-#include <memory>
-#include <stdexcept>
 #include <typeinfo>
 
 #include "core/device.h"
 #include "isa/isa.h"
+#include "machine/kernels.h"
 #include "machine/settings.h"
 
 namespace fmha::isa {
 
 template <class Kernel>
+void run_kernel(const void* arguments, uint32_t block) {
+  Kernel::run(*static_cast<const typename Kernel::Arguments*>(arguments), block, SharedAddress{0});
+}
+
+// Listed when the library loads, as a vendor's runtime lists each kernel that the host can launch.
+template <class Kernel>
+const emulator::Kernel& listed_kernel = emulator::list_kernel(
+    typeid(Kernel), Kernel::kThreads, kWaveLanes, sizeof(typename Kernel::Arguments), run_kernel<Kernel>);
+
+template <class Kernel>
 void launch(Grid grid, typename Kernel::Arguments arguments, Stream) {
-  static const std::unique_ptr<char, void (*)(void*)> name(
-      abi::__cxa_demangle(typeid(Kernel).name(), nullptr, nullptr, nullptr), free);
-  if (grid.blocks == 0 || grid.threads != Kernel::kThreads)
-    throw std::runtime_error("fmha: an invalid launch");
-  const emulator::Launch launch{name.get(), grid.threads, kWaveLanes, grid.shared_bytes,
-                                [&](uint32_t block) { Kernel::run(arguments, block, SharedAddress{0}); }};
-  emulator::start_global_launch();
-  for (uint32_t block = 0; block < grid.blocks; ++block)
-    emulator::run_block(launch, grid.first_block + block);
+  emulator::run_grid(listed_kernel<Kernel>, grid, &arguments);
 }
 
 // The emulator numbers its devices by their compute units, since the product caches this by index.

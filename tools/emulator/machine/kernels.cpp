@@ -1,0 +1,52 @@
+#include "machine/kernels.h"
+
+#include <cxxabi.h>
+
+#include <map>
+#include <memory>
+#include <stdexcept>
+
+#include "machine/global.h"
+
+namespace emulator {
+namespace {
+
+// A function, since kernels list themselves while other files' statics are still being made.
+std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> by_name;
+  return by_name;
+}
+
+}  // namespace
+
+const Kernel& list_kernel(const std::type_info& type, int threads, int wave_lanes, int argument_bytes,
+                          void (*run)(const void* arguments, uint32_t block)) {
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), free);
+  return kernels()[name.get()] = {name.get(), threads, wave_lanes, argument_bytes, run};
+}
+
+void run_grid(const Kernel& kernel, fmha::Grid grid, const void* arguments) {
+  if (grid.blocks == 0 || grid.threads != kernel.threads) throw std::runtime_error("fmha: an invalid launch");
+  const Launch launch{kernel.name, grid.threads, kernel.wave_lanes, grid.shared_bytes,
+                      [&](uint32_t block) { kernel.run(arguments, block); }};
+  start_global_launch();
+  for (uint32_t block = 0; block < grid.blocks; ++block) run_block(launch, grid.first_block + block);
+}
+
+}  // namespace emulator
+
+const emulator::Kernel* find_kernel(const char* class_name) {
+  const auto found = emulator::kernels().find(class_name);
+  return found == emulator::kernels().end() ? nullptr : &found->second;
+}
+
+const char* run_found_kernel(const emulator::Kernel* kernel, fmha::Grid grid, const void* arguments) {
+  static std::string finding;
+  try {
+    emulator::run_grid(*kernel, grid, arguments);
+    return nullptr;
+  } catch (const std::runtime_error& error) {
+    return (finding = error.what()).c_str();
+  }
+}
