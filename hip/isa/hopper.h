@@ -63,11 +63,12 @@ FMHA_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory")
 #define FMHA_WGMMA_OF(type, operands_of_64, operands_of_128, ...)                                   \
   if constexpr (kColumns == 64) {                                                                   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                        \
-                 " {" FMHA_FIRST_32 "}, " operands_of_64 ";" : FMHA_BLOCKS(0) : __VA_ARGS__);       \
+                 " {" FMHA_FIRST_32 "}, " operands_of_64 ";"                                        \
+                 : FMHA_BLOCKS(0) : __VA_ARGS__ : "memory");                                        \
   } else {                                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                       \
                  " {" FMHA_FIRST_32 ", " FMHA_NEXT_32 "}, " operands_of_128 ";"                     \
-                 : FMHA_BLOCKS(0), FMHA_BLOCKS(8) : __VA_ARGS__);                                   \
+                 : FMHA_BLOCKS(0), FMHA_BLOCKS(8) : __VA_ARGS__ : "memory");                        \
   }
 #define FMHA_WGMMA(...)                                                                             \
   static_assert(kColumns == 64 || kColumns == 128);                                                 \

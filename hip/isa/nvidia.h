@@ -1,4 +1,8 @@
 // Compute capability 8.0 and later.
+//
+// The compiler may move, merge or drop a plain asm statement, so only one that is a function of its own
+// lane's inputs is plain. One that lanes execute together is volatile, and one that reads, writes or
+// orders memory also clobbers "memory".
 #pragma once
 
 #include "core/numeric.h"
@@ -92,12 +96,7 @@ FMHA_DEVICE const T& reloaded(const T& part) {
 FMHA_DEVICE void barrier() { __syncthreads(); }
 FMHA_DEVICE bool any(bool predicate) { return __any_sync(~0u, predicate); }
 FMHA_DEVICE float shuffle(float value, int source_lane) { return __shfl_sync(~0u, value, source_lane); }
-
-// Not volatile, unlike `shuffle`, so it disappears if its result is not used.
-FMHA_DEVICE int broadcast(int value, int source_lane) {
-  asm("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(source_lane));
-  return value;
-}
+FMHA_DEVICE int broadcast(int value, int source_lane) { return __shfl_sync(~0u, value, source_lane); }
 
 // Arithmetic
 
