@@ -11,7 +11,7 @@ import fmha
 from fmha.bench import cpu_peers, gpu_peers, timing
 from fmha.bench.measure import measure
 from fmha.bench.routes import OURS, Call, Route
-from fmha.bench.workloads import Shape, Workload, parse_requests
+from fmha.bench.workloads import Shape, Workload, parse_requests, split_workloads
 from fmha.cli import main
 from fmha.testing import reference
 from tests.backends import needs_gpu
@@ -48,13 +48,43 @@ def test_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu())])
-def test_times_peers_on_a_gpu(device, tmp_path):
-    assert (
-        main(["bench", "2x64:64", "2x4:300", "--device", device, *SMALL, "--json", str(tmp_path / "a")]) == 0
-    )
+@pytest.mark.parametrize(
+    "option", [pytest.param(x, marks=needs_gpu()) for x in ("--no-causal", "--graph", "--cache-dtype=fp8")]
+)
+def test_times_peers_on_a_gpu(option, tmp_path, fixed_ceilings):
+    options = [option, "--device=cuda", "--peer=Torch Flash", *SMALL, "--json", str(tmp_path / "a")]
+    assert main(["bench", "2x64:64", "2x4:300", *options]) == 0
     for workload in json.loads((tmp_path / "a").read_text())["workloads"]:
-        assert "torch flash" in [peer["peer"] for peer in workload["peers"]], workload["left_out"]
+        assert [peer["peer"] for peer in workload["peers"]] == ["torch flash"], workload["left_out"]
+
+
+def test_an_fp8_cache_halves_the_bytes_of_k_and_v(tmp_path, capsys, fixed_ceilings):
+    options = ["--cache-dtype=fp8", "--device=cpu", *SMALL, "--json", str(tmp_path / "a")]
+    assert main(["bench", "1:40", *options]) == 0
+    run = json.loads((tmp_path / "a").read_text())
+    assert run["shape"]["cache_dtype"] == "float8_e4m3fn"
+    assert run["workloads"][0]["least_bytes"] == 2 * (4 * 2 + 40 * 2) * 64
+    assert run["workloads"][0]["left_out"] == {}
+    assert "1:40: fmha " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        (["prefill,decode"], ["prefill", "decode"]),
+        (["Prefill,", "DECODE,"], ["prefill", "decode"]),
+        (["prefill-4K mixed"], ["prefill-4k", "mixed"]),
+        (["1:128, 2:64"], ["1:128,2:64"]),
+        (["1:128,", "2:64", "3:3"], ["1:128,2:64", "3:3"]),
+        (["4x1:4k"], ["4x1:4096"]),
+        (["4 X 1K : 1M"], ["4x1024:1048576"]),
+        (["4", "x", "1:9", "2*1:9", "3\N{MULTIPLICATION SIGN}1:9\r"], ["4x1:9", "2x1:9", "3x1:9"]),
+    ],
+)
+def test_workloads_as_people_type_them(typed, clean):
+    assert [parse_requests(text, False) for text in split_workloads(typed)] == [
+        parse_requests(text, False) for text in clean
+    ]
 
 
 def test_overwrites_only_when_asked(tmp_path, capsys, fixed_ceilings):
@@ -72,6 +102,12 @@ def test_overwrites_only_when_asked(tmp_path, capsys, fixed_ceilings):
     ("arguments", "cause"),
     [
         (["prefil"], "nor one of prefill, chunk"),
+        (["decode,1:128"], "joins the name decode to terms"),
+        (["1:8,192"], "'1:8,192' is neither"),
+        ([" , "], "is empty"),
+        (["1:4096m"], "KV < 2^31"),
+        (["--graph", "--device=cpu"], "--graph is for a GPU"),
+        (["--peer=tensorrt"], "no peer here has 'tensorrt'"),
         (["9:4"], "1 <= Q <= KV"),
         (["0x1:1"], "COUNT >= 1"),
         (["--heads=3", "--kv-heads=2"], "heads 3/2"),

@@ -1,4 +1,4 @@
-"""The GPU kernels that are installed. A "dense" route gets its keys gathered beforehand, untimed."""
+"""The GPU kernels that are installed. A "dense" route gets its keys gathered and widened, untimed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +33,7 @@ def routes(workload: Workload) -> list[Route]:
     if find_spec("flashinfer"):
         found.append(Route("FlashInfer", "paged", flashinfer))
     if find_spec("flash_attn"):
-        paged = workload.shape.page_size % _FLASH_ATTN_PAGE_MULTIPLE == 0
+        paged = workload.shape.page_size % _FLASH_ATTN_PAGE_MULTIPLE == 0 and not workload.shape.cache_dtype
         prepare = partial(flash_attn, module="flash_attn", paged=paged)
         found.append(Route("flash-attn", "paged" if paged else "dense", prepare))
     if find_spec("flash_attn_interface"):
@@ -116,7 +116,7 @@ def flashinfer(workload: Workload, batch: Batch) -> Call:
         *(shape.heads, shape.kv_heads, shape.head_dim, shape.page_size),
         causal=shape.causal,
         q_data_type=shape.dtype,
-        kv_data_type=shape.dtype,
+        kv_data_type=shape.kv_dtype,
     )
     return Call(partial(wrapper.run, batch.q, (batch.k_cache, batch.v_cache)), _first)
 
@@ -138,10 +138,8 @@ def _first(result: Any) -> Tensor:
 
 def _dense(workload: Workload, batch: Batch) -> tuple[Tensor, Tensor]:
     requests = list(zip(pages_of_requests(workload, batch), workload.kv_lens, strict=True))
-    k, v = (
-        torch.cat([gather(cache, *request) for request in requests])
-        for cache in (batch.k_cache, batch.v_cache)
-    )
+    widened = (cache.to(batch.q.dtype) for cache in (batch.k_cache, batch.v_cache))
+    k, v = (torch.cat([gather(cache, *request) for request in requests]) for cache in widened)
     return k, v
 
 

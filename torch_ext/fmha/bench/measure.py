@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmha.testing import Batch, assert_close
 
-from .routes import OURS, Route
+from .routes import OURS, Route, captured
 from .timing import seconds_per_call
 from .workloads import Workload
 
@@ -54,18 +54,23 @@ def measure(
     device: torch.device,
     rounds: int,
     progress: Callable[[str], Any],
+    graph: bool = False,
 ) -> Result:
-    """Raises `WrongOutput` if fmha is wrong. A peer that fails or disagrees is named and left out."""
+    """Raises `WrongOutput` if fmha is wrong. A peer that fails or disagrees is named and left out.
+
+    With `graph`, each route's calls are captured, and their replays are checked and timed.
+    """
     progress("inputs")
-    batch = workload.make_batch()
     copies = 1 if device.type == "cpu" else min(-(-_GPU_ROTATION_BYTES // workload.least_bytes), _MOST_COPIES)
-    batches = [batch.to(device) for _ in range(copies)]
+    batches = [workload.make_batch(device) for _ in range(copies)]
 
     def enter(
         route: Route, check: Callable[[Tensor], None]
     ) -> tuple[Timing, list[Callable[[], Any]], Tensor]:
         progress(f"{route.peer} ({route.variant})")
         calls = [route.prepare(workload, copy) for copy in batches]
+        if graph:
+            calls = [captured(call) for call in calls]
         out = calls[0].as_rows(calls[0].run())
         check(out)
         runs = [call.run for call in calls]

@@ -12,7 +12,7 @@ import torch
 
 from .measure import Result, Timing
 from .timing import Ceilings
-from .workloads import Shape
+from .workloads import Shape, dtype_name
 
 
 def describe_machine(device: torch.device) -> str:
@@ -26,6 +26,12 @@ def describe_machine(device: torch.device) -> str:
     return f"{name}; kernel {kernel}; torch {torch.__version__}"
 
 
+def describe_result(result: Result) -> str:
+    """One line, so that a run which is cut short still leaves its figures."""
+    times = (f"{timing.peer} {timing.seconds * 1e3:.3f} ms" for timing in (result.ours, *result.peers))
+    return f"{result.workload.name}: {', '.join(times)}"
+
+
 @dataclass
 class Report:
     machine: str
@@ -33,6 +39,7 @@ class Report:
     shape: Shape
     ceilings: Ceilings
     results: list[Result]
+    graph: bool = False  # whether replays were timed
 
     @property
     def mean_speedup(self) -> float | None:
@@ -64,7 +71,7 @@ class Report:
                     f"{result.speedup:.2f}x" if result.speedup else "-",
                 ]
             )
-        lines = [self.machine, str(self.shape), self._ceilings_line(), "", *_markdown(rows), ""]
+        lines = [self.machine, self._setting, self._ceilings_line(), "", *_markdown(rows), ""]
         if self.mean_speedup:
             lines.append(f"Geometric mean speed-up over the fastest peer: {self.mean_speedup:.2f}x")
         for result in self.results:
@@ -93,7 +100,9 @@ class Report:
         ]
         fields = {
             "machine": self.machine,
-            "shape": vars(self.shape) | {"dtype": str(self.shape.dtype).removeprefix("torch.")},
+            "shape": vars(self.shape)
+            | {"dtype": dtype_name(self.shape.dtype), "cache_dtype": dtype_name(self.shape.kv_dtype)},
+            "graph": self.graph,
             "ceilings_per_second": asdict(self.ceilings),
             "workloads": workloads,
             "mean_speedup": self.mean_speedup,
@@ -119,10 +128,14 @@ class Report:
         axes.axhline(self.ceilings.matmul_flops / scale, color="gray", linestyle="--", label="matmul")
         axes.set_xticks(range(len(self.results)), [result.workload.name for result in self.results])
         axes.set_ylabel(unit)
-        axes.set_title(f"{self.machine}\n{self.shape}", fontsize="medium")
+        axes.set_title(f"{self.machine}\n{self._setting}", fontsize="medium")
         figure.legend(loc="outside right upper")
         figure.savefig(image := BytesIO(), format=file_format)
         return image.getvalue()
+
+    @property
+    def _setting(self) -> str:
+        return f"{self.shape}, graph replay" if self.graph else str(self.shape)
 
     @property
     def _unit(self) -> tuple[str, float]:

@@ -37,6 +37,20 @@ def _prepare_ours(workload: Workload, batch: Batch) -> Call:
 OURS = Route("fmha", "paged", _prepare_ours)
 
 
+def captured(call: Call) -> Call:
+    """The call as the replay of a CUDA graph."""
+    call.run()  # compiling, tuning and loading a kernel cannot be captured
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call.run()
+
+    def replay(_inputs: Call = call) -> Any:  # a graph does not keep its inputs alive
+        graph.replay()
+        return result
+
+    return Call(replay, call.as_rows)
+
+
 def pages_of_requests(workload: Workload, batch: Batch) -> list[Tensor]:
     counts = [-(-kv_len // workload.shape.page_size) for kv_len in workload.kv_lens]
     return [row[:count] for row, count in zip(batch.page_table, counts, strict=True)]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _GPU_CALLS_PER_SAMPLE = 8
+_SLOW_GPU_FLOPS = 1e12
 
 
 def seconds_per_call(calls: Sequence[Callable[[], Any]], device: torch.device) -> float:
@@ -57,7 +58,10 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype, rounds: int) -> C
         if dtype_flops > matmul_flops / 4:
             dtype_flops = matmul(1536, dtype)
     else:
-        matmul_flops = dtype_flops = matmul(8192, dtype)
+        # The same goes for a GPU that lacks matrix units for this dtype.
+        matmul_flops = dtype_flops = matmul(512, dtype)
+        if matmul_flops > _SLOW_GPU_FLOPS:
+            matmul_flops = dtype_flops = matmul(8192, dtype)
     source, destination = torch.ones(2, (256 << 20 if on_cpu else 1 << 30) // 4, device=device)
     memory = max(rate(source.nbytes, source.sum), rate(2 * source.nbytes, lambda: destination.copy_(source)))
     return Ceilings(matmul_flops, dtype_flops, memory)

@@ -1,6 +1,7 @@
 """What is timed: requests, the shape of the model, and the work that they imply."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,11 +19,20 @@ _COMMON: dict[str, Requests] = {
 }
 _LARGE: dict[str, Requests] = {
     "prefill-4k": ((4096, 4096),) * 4,
+    "prefill-8k": ((8192, 8192),) * 2,
     "prefill-16k": ((16384, 16384),),
     "long": ((1, 131072),),
     "mixed": ((2048, 2048), *((1, 8192),) * 63),
 }
 _GPU_REPEATS = 8
+
+_LENGTH = r"(\d{1,9}[km]?)"
+_TERM = re.compile(rf"(?:(\d{{1,7}})[x*\N{{MULTIPLICATION SIGN}}])?{_LENGTH}:{_LENGTH}")
+_UNITS = {"k": 1 << 10, "m": 1 << 20}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -33,10 +43,16 @@ class Shape:
     page_size: int = 16
     dtype: torch.dtype = torch.bfloat16
     causal: bool = True
+    cache_dtype: torch.dtype | None = None  # if it is not `dtype`
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.cache_dtype or self.dtype
 
     def __str__(self) -> str:
+        cache = f" over a cache of {dtype_name(self.cache_dtype)}" if self.cache_dtype else ""
         return (
-            f"{str(self.dtype).removeprefix('torch.')}, {'causal' if self.causal else 'not causal'}, "
+            f"{dtype_name(self.dtype)}{cache}, {'causal' if self.causal else 'not causal'}, "
             f"heads {self.heads}/{self.kv_heads}, head size {self.head_dim}, page size {self.page_size}"
         )
 
@@ -65,19 +81,22 @@ class Workload:
     @property
     def least_bytes(self) -> int:
         """q, K and V read once, and the output written once."""
-        rows = sum(self.q_lens) * self.shape.heads + sum(self.kv_lens) * self.shape.kv_heads
-        return 2 * rows * self.shape.head_dim * self.shape.dtype.itemsize
+        shape = self.shape
+        q_bytes = sum(self.q_lens) * shape.heads * shape.dtype.itemsize
+        k_bytes = sum(self.kv_lens) * shape.kv_heads * shape.kv_dtype.itemsize
+        return 2 * (q_bytes + k_bytes) * shape.head_dim
 
-    def make_batch(self) -> Batch:
+    def make_batch(self, device: torch.device | str = "cpu") -> Batch:
         """Shuffled pages. Unlike a test's, dead slots and entries hold 0, because peers may read them."""
-        batch = make_batch(
-            self.q_lens,
-            self.kv_lens,
-            **vars(self.shape),
-            poison=0.0,
-            max_seqlen_q=max(self.q_lens),
-            max_seqlen_k=max(self.kv_lens),
-        )
+        with torch.device(device):
+            batch = make_batch(
+                self.q_lens,
+                self.kv_lens,
+                **vars(self.shape),
+                poison=0.0,
+                max_seqlen_q=max(self.q_lens),
+                max_seqlen_k=max(self.kv_lens),
+            )
         batch.page_table.masked_fill_(batch.page_table >= len(batch.k_cache), 0)
         return batch
 
@@ -86,21 +105,46 @@ def default_names(on_gpu: bool) -> list[str]:
     return [*_COMMON, *_LARGE] if on_gpu else [*_COMMON]
 
 
+def split_workloads(arguments: Sequence[str]) -> list[str]:
+    """Spaces part workloads, and so do commas between names. A comma between terms joins them."""
+    workloads = []
+    for text in _without_spaces_at_signs(" ".join(arguments)).split():
+        parts = list(filter(None, text.split(",")))
+        names = [part for part in parts if ":" not in part]
+        if names != parts and (name := next((name for name in names if name in _COMMON | _LARGE), None)):
+            raise ValueError(
+                f"workload {text!r} joins the name {name} to terms; put a space in place of that comma"
+            )
+        workloads += parts if names == parts else [",".join(parts)]
+    if arguments and not workloads:
+        raise ValueError("the list of workloads is empty")
+    return workloads
+
+
 def parse_requests(text: str, on_gpu: bool) -> Requests:
-    """A standard workload's name, or terms like `63x1:8192` (count x q_len : kv_len) joined by commas."""
+    """A standard workload's name, or terms like `63x1:8k` (count x q_len : kv_len) joined by commas."""
+    text = _without_spaces_at_signs(text)
     if text in _COMMON:
         return _COMMON[text] * (_GPU_REPEATS if on_gpu else 1)
     if text in _LARGE:
         return _LARGE[text]
     requests: Requests = ()
     for term in text.split(","):
-        if not (match := re.fullmatch(r"(?:(\d{1,7})x)?(\d{1,9}):(\d{1,9})", term)):
+        if not (match := _TERM.fullmatch(term)):
             raise ValueError(
                 f"workload {text!r} is neither [COUNTx]Q:KV terms joined by commas, as in "
-                f"2048:2048,63x1:8192, nor one of {', '.join(default_names(on_gpu=True))}"
+                f"2048:2048,63x1:8k, nor one of {', '.join(default_names(on_gpu=True))}"
             )
-        count, q_len, kv_len = (int(number) for number in match.groups("1"))
-        if count < 1 or not 1 <= q_len <= kv_len:
-            raise ValueError(f"workload term {term!r} needs COUNT >= 1 and 1 <= Q <= KV")
+        count, q_len, kv_len = map(_number, match.groups("1"))
+        if count < 1 or not 1 <= q_len <= kv_len < 2**31:
+            raise ValueError(f"workload term {term!r} needs COUNT >= 1 and 1 <= Q <= KV < 2^31")
         requests += ((q_len, kv_len),) * count
     return requests
+
+
+def _without_spaces_at_signs(text: str) -> str:
+    return re.sub(r" ?([,:*\N{MULTIPLICATION SIGN}]|x(?= ?\d)) ?", r"\1", " ".join(text.lower().split()))
+
+
+def _number(text: str) -> int:
+    return int(text.rstrip("km")) * _UNITS.get(text[-1], 1)

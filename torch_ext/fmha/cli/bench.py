@@ -14,9 +14,11 @@ import fmha
 
 if TYPE_CHECKING:
     from fmha.bench.report import Report
+    from fmha.bench.routes import Route
     from fmha.bench.workloads import Workload
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_CACHE_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8-fnuz": torch.float8_e4m3fnuz}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -29,14 +31,17 @@ def add_parser(subparsers: Any) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help="prefill, chunk, ragged, speculate, decode (the default, and on a GPU also prefill-4k, "
-        "prefill-16k, long, mixed), or your own [COUNTx]Q:KV terms, as in 2048:2048,63x1:8192",
+        "prefill-8k, prefill-16k, long, mixed), or your own [COUNTx]Q:KV terms, as in 2048:2048,63x1:8k",
     )
     add("--heads", type=_positive, default=32, metavar="N", help="query heads (default: 32)")
     add("--kv-heads", type=_positive, default=8, metavar="N", help="(default: 8)")
     add("--head-dim", type=_positive, default=128, metavar="N", help="(default: 128)")
     add("--page-size", type=_positive, default=16, metavar="N", help="(default: 16)")
     add("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
+    add("--cache-dtype", choices=_CACHE_DTYPES, help="E4M3, in either flavour (default: as --dtype)")
     add("--no-causal", action="store_true", help="let every row see every key")
+    add("--graph", action="store_true", help="on a GPU, time the replay of a CUDA graph")
+    add("--peer", action="append", metavar="NAME", help="time only peers with this in their name; repeatable")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--threads", type=_positive, metavar="N", help="on a CPU (default: torch's count)")
     add("--rounds", type=_positive, default=10, metavar="N", help="samples of each route (default: 10)")
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         torch.set_num_threads(args.threads)
     try:
         with torch.no_grad(), nullcontext() if device.type == "cpu" else torch.cuda.device(device):
-            report = _measure_all(workloads, device, args.rounds)
+            report = _measure_all(workloads, device, args)
     except WrongOutput as error:
         print(f"fmha bench: fmha's output is wrong: {error}", file=sys.stderr)
         return 1
@@ -88,6 +93,8 @@ def _choose_device(args: argparse.Namespace) -> torch.device:
         raise ValueError(f"no device {name!r} here; there is {', '.join(present)}")
     if args.threads and name != "cpu":
         raise ValueError(f"--threads is for --device cpu, but the device is {name}")
+    if args.graph and name == "cpu":
+        raise ValueError("--graph is for a GPU, but the device is cpu")
     return torch.device(name)
 
 
@@ -109,43 +116,56 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _choose_workloads(args: argparse.Namespace, device: torch.device) -> list["Workload"]:
-    from fmha.bench.workloads import Shape, Workload, default_names, parse_requests
+    from fmha.bench.workloads import Shape, Workload, default_names, parse_requests, split_workloads
 
     on_gpu = device.type != "cpu"
-    shape = Shape(
-        args.heads, args.kv_heads, args.head_dim, args.page_size, _DTYPES[args.dtype], not args.no_causal
-    )
+    sizes = args.heads, args.kv_heads, args.head_dim, args.page_size
+    shape = Shape(*sizes, _DTYPES[args.dtype], not args.no_causal, _CACHE_DTYPES.get(args.cache_dtype))
     try:  # the op is the judge of shapes, and one token is enough to ask it
-        probe = Workload("probe", ((1, 1),), shape).make_batch().to(device)
+        probe = Workload("probe", ((1, 1),), shape).make_batch(device)
         fmha.batch_prefill(*probe.args, **probe.options)
     except RuntimeError as error:
         raise ValueError(f"cannot run {shape}: {error}") from error
     return [
         Workload(name, parse_requests(name, on_gpu), shape)
-        for name in args.workloads or default_names(on_gpu)
+        for name in split_workloads(args.workloads) or default_names(on_gpu)
     ]
 
 
-def _measure_all(workloads: list["Workload"], device: torch.device, rounds: int) -> "Report":
+def _choose_peers(workload: "Workload", device: torch.device, wanted: list[str] | None) -> list["Route"]:
+    from fmha.bench import cpu_peers, gpu_peers
+
+    routes = cpu_peers.routes(workload) if device.type == "cpu" else gpu_peers.routes(workload)
+    names = dict.fromkeys(route.peer for route in routes)
+    chosen = set() if wanted else set(names)
+    for part in wanted or ():
+        if not (matches := {name for name in names if part.strip().lower() in name.lower()}):
+            raise ValueError(f"no peer here has {part!r} in its name; there is {', '.join(names)}")
+        chosen |= matches
+    return [route for route in routes if route.peer in chosen]
+
+
+def _measure_all(workloads: list["Workload"], device: torch.device, args: argparse.Namespace) -> "Report":
     from tqdm import tqdm
 
-    from fmha.bench import cpu_peers, gpu_peers, timing
+    from fmha.bench import timing
     from fmha.bench.measure import measure
-    from fmha.bench.report import Report, describe_machine
+    from fmha.bench.report import Report, describe_machine, describe_result
 
-    find_peers = cpu_peers.routes if device.type == "cpu" else gpu_peers.routes
-    shape, results = workloads[0].shape, []
+    peers = [_choose_peers(workload, device, args.peer) for workload in workloads]
+    shape, rounds, results = workloads[0].shape, args.rounds, []
     with tqdm(total=len(workloads) + 2, desc="ceilings", leave=False, unit="step") as bar:
         # A log gets a line of progress per workload, and only a terminal gets every step.
         def show(step: str) -> None:
             bar.set_postfix_str(step, refresh=sys.stderr.isatty())
 
         ceilings = timing.measure_ceilings(device, shape.dtype, rounds)
-        for workload in workloads:
+        for workload, routes in zip(workloads, peers, strict=True):
             bar.update()
             bar.set_description(workload.name)
-            results.append(measure(workload, find_peers(workload), device, rounds, show))
+            results.append(measure(workload, routes, device, rounds, show, args.graph))
+            bar.write(describe_result(results[-1]), file=sys.stderr)
         bar.update()
         bar.set_description("ceilings again")  # one busy moment must not flatter every share
         ceilings = ceilings.best(timing.measure_ceilings(device, shape.dtype, rounds))
-    return Report(describe_machine(device), device, shape, ceilings, results)
+    return Report(describe_machine(device), device, shape, ceilings, results, args.graph)

@@ -93,11 +93,12 @@ def make_batch(
     seed: int = 0,
     **options: Any,
 ) -> Batch:
-    """A batch on the CPU with request b of `q_lens[b]` rows and `kv_lens[b]` keys.
+    """A batch on torch's default device, with request b of `q_lens[b]` rows and `kv_lens[b]` keys.
 
     `q`, `k` and `v` give the stored values, broadcast to `[tokens of all requests, heads, size]`; the default
     is standard normal. A descale is a tensor or a name from `DESCALES`. Other keywords go to the op.
-    The values depend on `seed` and the sizes, not on `layout`, `table`, `pool_pages`, `shuffle` or `poison`.
+    The values depend on `seed`, the sizes and the kind of device, not on `layout`, `table`, `pool_pages`,
+    `shuffle` or `poison`.
     """
     kv_heads, v_head_dim, cache_dtype = kv_heads or heads, v_head_dim or head_dim, cache_dtype or dtype
     page_counts = [-(-kv_len // page_size) for kv_len in kv_lens]
@@ -113,16 +114,17 @@ def make_batch(
     if table == "csr_tokens" and page_size != 1:
         raise ValueError(f"table 'csr_tokens' needs page_size 1, not {page_size}")
 
-    random = torch.Generator().manual_seed(seed)
+    device = torch.get_default_device()
+    random = torch.Generator(device).manual_seed(seed)
     page_ids = torch.arange(pool_pages)
     if shuffle:
-        page_ids = torch.randperm(pool_pages, generator=torch.Generator().manual_seed(seed))
+        page_ids = torch.randperm(pool_pages, generator=torch.Generator(device).manual_seed(seed))
     page_ids = page_ids[: first_pages[-1]]
 
     # `slots` numbers the live slots as if all pages lay end to end; `tokens` are their rows in k and v.
     window = Window.from_options(options)
     offsets = [n - m for m, n in zip(q_lens, kv_lens, strict=True)] if q_offsets is None else q_offsets
-    live = [window.live_keys(*request) for request in zip(offsets, q_lens, kv_lens, strict=True)]
+    live = [window.live_keys(*request, device) for request in zip(offsets, q_lens, kv_lens, strict=True)]
     slots = _concatenate(live, [page * page_size for page in first_pages])
     tokens = _concatenate(live, [0, *accumulate(kv_lens)])
     live_pages = slots // page_size
