@@ -1,7 +1,10 @@
 import re
 
+import torch
+
 import fmha
 from fmha.testing import assert_close
+from fmha.testing.batch import move
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,7 +18,9 @@ def test_the_example_runs(monkeypatch):
     variables = {}
     exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1], variables)
     [(args, options)] = calls
-    assert_close((variables["out"], variables["lse"]), *args, **options)
+    assert variables["out"].is_cuda == torch.cuda.is_available()
+    options = dict(zip(options, move(options.values(), "cpu"), strict=True))
+    assert_close((variables["out"].cpu(), variables["lse"].cpu()), *move(args, "cpu"), **options)
 
 
 def test_links_between_pages_lead_somewhere():

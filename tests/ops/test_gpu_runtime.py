@@ -1,4 +1,4 @@
-"""What only a real GPU shows: streams, devices, synchronisation and graphs."""
+"""What needs a GPU's runtime: streams, devices, synchronisation and graphs. ci/stand-in runs these too."""
 
 import pytest
 import torch
@@ -7,51 +7,54 @@ import fmha
 from fmha.testing import assert_close, make_batch
 from tests.backends import needs_gpu
 from tests.helpers import assert_same_bits
+from tests.ops.serving_step import Step, serving_batch
 
 pytestmark = needs_gpu()
 split_modes = pytest.mark.parametrize("num_splits", [0, 1, 4])
 
 
-def serving_batch(q_lens=(70, 1, 1), kv_lens=(90, 3000, 5), **options):
-    """Every tensor has the same shape whatever the lengths, as under a captured graph."""
-    slack = dict(padding_rows=300 - sum(q_lens), table_slack=256 - -(-max(kv_lens) // 16), pool_pages=400)
-    return make_batch(q_lens, kv_lens, kv_heads=2, causal=True, **slack, **options)
+def misaligned(x):
+    return torch.empty(x.numel() + 1, dtype=x.dtype, device=x.device)[1:].view(x.shape).copy_(x)
 
 
-def all_ops(batch):
-    """Attention through every op: K and V are appended to slot -1, and the one part merges into itself."""
-    rows = batch.q[:, :2]
-    fmha.append_kv(rows, rows, batch.k_cache, batch.v_cache, batch.page_table.new_full([len(rows)], -1))
-    out, lse = fmha.batch_prefill(*batch.args, **batch.options)
-    fmha.batch_prefill_out(*batch.args, out, lse, **batch.options)
-    return fmha.merge_states(out[None], lse[None])
+def fall_asleep():
+    """Returns an event that has not happened for as long as nothing waits for the device."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2 * 10**9)
+    return torch.cuda.current_stream().record_event()
 
 
 @split_modes
 def test_runs_on_the_current_stream(num_splits):
-    """flashinfer 924"""
-    batch = serving_batch(num_splits=num_splits).to("cuda")
-    late = batch.replace(q=torch.full_like(batch.q, torch.nan))
-    all_ops(late)  # loading a kernel can wait for the device, which would hide a wrong stream
+    """A kernel on another stream would run before its inputs are there (flashinfer 924)."""
+    early, late = (Step.of(serving_batch(num_splits=num_splits, seed=seed)) for seed in (0, 1))
+    early.run()  # loading a kernel can wait for the device, which would hide a wrong stream
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
-        late.q.copy_(batch.q)
-        result = all_ops(late)
+        early.refill(late)
+        results = early.run()
     torch.cuda.synchronize()
-    assert_close(result, *batch.args, **batch.options)
+    early.check(results)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
 def test_runs_on_the_device_of_its_tensors():
-    """flashinfer 924"""
+    """And leaves the caller's current device as it was (flashinfer 924)."""
     for device in ("cuda:0", "cuda:1"):
-        batch = serving_batch().to(device)
+        step = Step.of(serving_batch(head_dim=128), device)  # each device must allow it its shared memory
         with torch.cuda.device(0):
-            result = all_ops(batch)
+            results = step.run()
             assert torch.cuda.current_device() == 0
-        assert result[0].device == batch.q.device
-        assert_close(result, *batch.args, **batch.options)
+        step.check(results)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+def test_a_tensor_on_another_gpu_is_named():
+    batch = serving_batch().to("cuda:0")
+    batch = batch.replace(page_table=batch.page_table.to("cuda:1"))
+    with pytest.raises(RuntimeError, match="page_table"):
+        fmha.batch_prefill(*batch.args, **batch.options)
 
 
 @pytest.mark.parametrize("name", ["k_cache", "cu_seqlens_q", "page_table", "seqlens_k", "k_descale"])
@@ -64,53 +67,75 @@ def test_a_tensor_left_on_the_host_is_named(name):
 
 @split_modes
 def test_never_waits_for_the_device(num_splits):
-    batch = serving_batch(num_splits=num_splits).to("cuda")
-    all_ops(batch)  # loads the kernels and fills the allocator's cache
-    torch.cuda.synchronize()
-    torch.cuda._sleep(2 * 10**9)
-    asleep = torch.cuda.current_stream().record_event()
-    all_ops(batch)
+    step = Step.of(serving_batch(num_splits=num_splits))
+    step.run()  # loads the kernels and fills the allocator's cache
+    asleep = fall_asleep()
+    results = step.run()
     assert not asleep.query()
+    step.check(results)
+
+
+def test_misaligned_q_and_out_are_copied_without_a_wait():
+    host = serving_batch()
+    batch = host.to("cuda")
+    batch, out = batch.replace(q=misaligned(batch.q)), misaligned(batch.q)
+    fmha.batch_prefill_out(*batch.args, misaligned(out), None, **batch.options)
+    asleep = fall_asleep()
+    fmha.batch_prefill_out(*batch.args, out, None, **batch.options)
+    assert not asleep.query()
+    assert_close(out.cpu(), *host.args, **host.options)
+
+
+def test_validation_reads_the_values_from_the_device(monkeypatch):
+    host = serving_batch()
+    host.page_table[1, 7] = 400
+    step = Step.of(host)
+    cause = "request 1: its page_table entry 7 is page 400"
+    with pytest.raises(RuntimeError, match=cause):
+        fmha.validate(*step.batch.args, **step.batch.options)
+    monkeypatch.setenv("FMHA_VALIDATE", "1")
+    with pytest.raises(RuntimeError, match=cause):
+        step.run()
+    step.appended[2].copy_(torch.full([16], -2))
+    with pytest.raises(RuntimeError, match="row 0: slots holds -2"):
+        step.run()
 
 
 @split_modes
 @pytest.mark.parametrize("validate", ["0", "1"])
 def test_graph_replays_with_other_lengths(num_splits, validate, monkeypatch):
     monkeypatch.setenv("FMHA_VALIDATE", validate)
-    static = serving_batch([1, 1, 1], [4, 4, 4], num_splits=num_splits, max_seqlen_q=1, max_seqlen_k=4).to(
-        "cuda"
+    static = Step.of(
+        serving_batch([1, 1, 1], [4, 4, 4], num_splits=num_splits, max_seqlen_q=1, max_seqlen_k=4)
     )
-    all_ops(static)
+    static.run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        result = all_ops(static)
+        results = static.run()
 
     for lengths in (([70, 1, 1], [90, 3000, 5]), ([0, 300, 0], [0, 4096, 7]), ([1, 0, 0], [1, 0, 0])):
-        batch = serving_batch(*lengths)
-        for target, source in zip(static.args, batch.args, strict=True):
-            target.copy_(source)
-        static.options["seqlens_k"].copy_(batch.options["seqlens_k"])
+        static.refill(Step.of(serving_batch(*lengths)))
         graph.replay()
-        assert_close(result, *batch.args, **batch.options)
+        static.check(results)
 
 
 def test_streams_share_no_scratch():
-    batches = [serving_batch(num_splits=8, seed=seed).to("cuda") for seed in range(4)]
-    expected = [all_ops(batch) for batch in batches]
+    steps = [Step.of(serving_batch(num_splits=8, seed=seed)) for seed in range(4)]
+    expected = [step.run()[-1] for step in steps]
     torch.cuda.synchronize()
     results = []
-    for batch in batches:
+    for step in steps:
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(10**7)
-            results.append(all_ops(batch))
+            results.append(step.run()[-1])
     torch.cuda.synchronize()
     for actual, wanted in zip(results, expected, strict=True):
-        assert_same_bits(actual, wanted)
+        assert_same_bits([x.cpu() for x in actual], [x.cpu() for x in wanted])
 
 
 def test_split_scratch_does_not_grow_with_the_rows():
     def scratch_bytes(rows):
-        batch = make_batch([rows], [1024], heads=8, num_splits=64).to("cuda")
+        batch = make_batch([rows], [1024], heads=8, num_splits=64, window_left=0, window_right=0).to("cuda")
         out = torch.empty_like(batch.q)
         torch.cuda.reset_peak_memory_stats()
         fmha.batch_prefill_out(*batch.args, out, None, **batch.options)
