@@ -67,6 +67,25 @@ def toolkit_compiler(variable: str, home: str | None, name: str) -> Path:
     return compiler
 
 
+def compile_nothing(hipcc: Path, flags: list[str]) -> subprocess.CompletedProcess[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "empty.hip").touch()
+        command = [str(hipcc), *flags, "--cuda-device-only", "-c", f"{folder}/empty.hip"]
+        return subprocess.run([*command, "-o", f"{folder}/empty.o"], text=True, capture_output=True)
+
+
+def hipcc_tuning(hipcc: Path, target: str) -> list[str]:
+    """At D = 256, LLVM keeps the products' results in AGPRs and copies them about, unless it is told not to.
+    ROCm 7.2 can be told and 7.1 cannot, but hipcc need not be of torch's release, so this tries it."""
+    plain, flags = [f"--offload-arch={target}"], ["-mllvm", "-amdgpu-mfma-vgpr-form"]
+    if compile_nothing(hipcc, [*plain, *flags]).returncode == 0:
+        return flags
+    if (result := compile_nothing(hipcc, plain)).returncode != 0:
+        raise SystemExit(f"fmha: {hipcc} does not compile for {target}; check ROCM_HOME\n{result.stderr}")
+    say(f"this hipcc lacks {flags[1]}, so head sizes above 128 take more instructions than under ROCm 7.2")
+    return ["-DFMHA_MFMA_RESULTS_IN_AGPRS"]
+
+
 def nvcc(*arguments: str) -> str:
     command = [str(toolkit_compiler("CUDA_HOME", cpp_extension.CUDA_HOME, "nvcc")), *arguments]
     result = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -146,9 +165,9 @@ def extension() -> tuple[Extension, list[str]]:
     elif torch.version.hip:
         if cpp_extension.ROCM_HOME is None:
             raise SystemExit("fmha: ROCm was not found for this ROCm torch; set ROCM_HOME or FMHA_CPU_ONLY=1")
-        toolkit_compiler("ROCM_HOME", cpp_extension.ROCM_HOME, "hipcc")
+        hipcc = toolkit_compiler("ROCM_HOME", cpp_extension.ROCM_HOME, "hipcc")
         root, targets = copy_for_hipify(), rocm_targets()
-        gpu_flags = [f"--offload-arch={target}" for target in targets]
+        gpu_flags = [*(f"--offload-arch={target}" for target in targets), *hipcc_tuning(hipcc, targets[0])]
     elif torch.version.cuda and cpp_extension.CUDA_HOME:
         targets, library_folders = cuda_targets(), nvcc_library_folders()
         gpu_flags = [f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in targets]

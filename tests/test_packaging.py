@@ -144,6 +144,32 @@ def test_a_broken_nvcc_is_named_with_its_own_words(setup_py, monkeypatch, tmp_pa
         setup_py["nvcc_library_folders"]()
 
 
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("true", ["-mllvm", "-amdgpu-mfma-vgpr-form"]),
+        ('case "$*" in *-amdgpu-mfma-vgpr-form*) exit 1;; esac', ["-DFMHA_MFMA_RESULTS_IN_AGPRS"]),
+    ],
+    ids=["knows the option", "lacks it"],
+)
+def test_the_flags_for_wide_heads_follow_what_hipcc_takes(setup_py, monkeypatch, tmp_path, script, flags):
+    write_program(tmp_path / "bin" / "hipcc", script)
+    monkeypatch.delenv("FMHA_CPU_ONLY", raising=False)
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx942")
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(cpp_extension, "ROCM_HOME", str(tmp_path))
+    monkeypatch.setattr(cpp_extension, "CUDAExtension", cpp_extension.CppExtension)
+    monkeypatch.setitem(setup_py["extension"].__globals__, "copy_for_hipify", Path)
+    extension, _ = setup_py["extension"]()
+    assert extension.extra_compile_args["nvcc"][2:-1] == ["--offload-arch=gfx942", *flags]
+
+
+def test_a_broken_hipcc_is_named_with_its_own_words(setup_py, tmp_path):
+    write_program(tmp_path / "bin" / "hipcc", "echo no device library >&2; exit 1")
+    with pytest.raises(SystemExit, match="for gfx950; check ROCM_HOME\nno device library"):
+        setup_py["hipcc_tuning"](tmp_path / "bin" / "hipcc", "gfx950")
+
+
 def test_a_toolkit_without_its_libraries_is_named_before_anything_compiles(setup_py, monkeypatch, tmp_path):
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
     library = Extension("fmha._C", [], library_dirs=[str(tmp_path)], libraries=["no_such_cudart"])

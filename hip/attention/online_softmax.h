@@ -26,6 +26,7 @@ class OnlineSoftmax {
     FMHA_DEVICE void apply(typename A::Output& output) const {
       // Maxima soon settle. Skipping changes no bit, since the factors are then 1.
       if (!isa::any(needed)) return;
+      if constexpr (Tile::kLanes == 64) output.hold_until_here();
       FMHA_UNROLL
       for (int row = 0; row < kRows; ++row) {
         update_row(output, row, [&](float value, int) { return value * factor[row]; });

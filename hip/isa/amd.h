@@ -91,6 +91,14 @@ FMHA_DEVICE int opaque(int value) {
   return value;
 }
 
+// Without -amdgpu-mfma-vgpr-form, a kernel of over 256 registers has its MFMAs' results in AGPRs. This
+// stops the compiler from copying `block` out of them any earlier. setup.py asks which compiler it has.
+FMHA_DEVICE void keep_in_accumulators([[maybe_unused]] Float16& block) {
+#if defined(FMHA_MFMA_RESULTS_IN_AGPRS) && defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+a"(block));
+#endif
+}
+
 // Returns `part` of the kernel's arguments, but makes the compiler load its fields afresh, so that
 // they do not hold scalar registers in between.
 template <class T>
@@ -100,8 +108,14 @@ FMHA_DEVICE const T& reloaded(const T& part) {
   return *(const T*)pointer;
 }
 
+// Operands of s_waitcnt. Each has zero for one counter, and for the others the value that never waits.
+constexpr int kSharedAccessesDone = 0xC07F;  // lgkmcnt(0)
+constexpr int kGlobalAccessesDone = 0x0F70;  // vmcnt(0)
+
 FMHA_DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  // The fence implies this wait, but LLVM drops that one at the head of a loop (llvm-project PR 220357).
+  __builtin_amdgcn_s_waitcnt(kSharedAccessesDone);
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
@@ -184,10 +198,24 @@ FMHA_DEVICE Words<2> swap_halves(uint32_t first, uint32_t second) {
 // because, after the builtin, the compiler waits for the copy at the next read of any shared memory.
 FMHA_DEVICE void copy_to_shared(SharedAddress destination, GlobalAddress source) {
   const int base = __builtin_amdgcn_readfirstlane(int(uintptr_t(destination.pointer)));
-  asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off" ::"v"(source.pointer), "{m0}"(base) : "memory");
+  // Given `base` in M0, LLVM 20 makes that the result of v_readfirstlane, which is invalid (llvm-project
+  // PR 128851). M0 is reserved, so it is declared as an output and not as a clobber.
+  int m0;
+  asm volatile(
+      "s_mov_b32 m0, %2\n\t"
+      "s_nop 0\n\t"  // the wait state that a load into LDS needs after a write to M0
+      "global_load_lds_dwordx4 %1, off"
+      : "={m0}"(m0)
+      : "v"(source.pointer), "s"(base)
+      : "memory");
 }
 
-FMHA_DEVICE void wait_for_copies() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
+// Not asm: the compiler would take its own loads to be under way still, and its later waits for them
+// would force the next copies, which it does not count.
+FMHA_DEVICE void wait_for_copies() {
+  __builtin_amdgcn_s_waitcnt(kGlobalAccessesDone);
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");  // no instruction: it keeps reads behind the wait
+}
 
 #endif
 

@@ -16,6 +16,8 @@ struct Float16 {
   float& operator[](int index) { return value[index]; }
 };
 
+inline void keep_in_accumulators(Float16&) {}
+
 inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t result = 0;
