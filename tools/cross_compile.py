@@ -6,7 +6,6 @@ Usage: python -m tools.cross_compile [TARGET ...]
 import argparse
 import os
 import re
-import shlex
 import subprocess
 import sys
 import time
@@ -29,12 +28,7 @@ def library_path(target: str) -> Path:
 
 
 def _rocm_home() -> Path:
-    """Debian has no ROCm tree, so this makes one whose hipcc is clang."""
-    hipcc = BUILD / "rocm-home" / "bin" / "hipcc"
-    hipcc.parent.mkdir(parents=True, exist_ok=True)
-    hipcc.write_text(f'#!/bin/sh\nexec {shlex.join(toolchain.hip_compiler())} "$@"\n')
-    hipcc.chmod(0o755)
-    return hipcc.parents[1]
+    return toolchain.write_hipcc(BUILD / "rocm-home", toolchain.hip_compiler()).parents[1]
 
 
 def build(targets: list[str]) -> Path:

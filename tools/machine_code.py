@@ -12,7 +12,7 @@ from tools import toolchain
 _ATTENTION = re.compile(r"AttentionKernelILNS_5DTypeE(\d)ELi(\d+)ELNS_8TileKindE(\d)")
 _TYPES = {"1": "fp16", "2": "bf16"}
 _KINDS = {"0": "large", "1": "small", "2": "general", "3": "wgmma"}
-_AMD_LINE = re.compile(r"^\s+(\w+)\s*(.*?)\s*// ([0-9A-F]+):")
+_AMD_LINE = re.compile(r"^\s+(\S+)\s*(.*?)\s*// ([0-9A-F]+):((?: [0-9A-F]{8})*)")
 _NVIDIA_LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*([\w.]+)\s*(.*?)\s*;")
 
 
@@ -23,6 +23,10 @@ class Instruction:
     operands: str
     jumps_to: int | None = None
     conditional: bool = False
+    encoding: bytes = b""  # AMD's alone
+
+    def __str__(self) -> str:
+        return f"`{self.opcode} {self.operands}".rstrip() + f"` at {self.address:#x}"
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,14 @@ def read_kernels(library: Path) -> list[CompiledKernel]:
     kernels = []
     for code in read_code_objects(library):
         if code.kind in ("hsaco", "cubin") and code.kernels:
-            listing = _disassemble(code)
+            listing = disassemble(code)
             kernels += [CompiledKernel(code.target, kernel, listing[kernel.name]) for kernel in code.kernels]
     # Only sm_90a's wgmma kernels have a body.
     kernels = [kernel for kernel in kernels if "wgmma" not in kernel.name or kernel.target == "sm_90a"]
     return sorted(kernels, key=lambda kernel: (kernel.target, kernel.variant or ("~", 0, kernel.name)))
 
 
-def _disassemble(code: CodeObject) -> dict[str, list[Instruction]]:
+def disassemble(code: CodeObject) -> dict[str, list[Instruction]]:
     amd = code.kind == "hsaco"
     command = [toolchain.find("llvm-objdump"), "-d"] if amd else [toolchain.find("nvdisasm"), "-c", "-ndf"]
     with tempfile.NamedTemporaryFile() as image:
@@ -75,7 +79,9 @@ def _parse_amd(body: str) -> list[Instruction]:
         if opcode.startswith(("s_branch", "s_cbranch")):
             words = (int(operands) + 0x8000) % 0x10000 - 0x8000  # signed, from the next instruction
             jumps_to = address + 4 + 4 * words
-        instructions.append(Instruction(address, opcode, operands, jumps_to, opcode.startswith("s_cbranch")))
+        encoding = b"".join(bytes.fromhex(word)[::-1] for word in match[4].split())
+        conditional = opcode.startswith("s_cbranch")
+        instructions.append(Instruction(address, opcode, operands, jumps_to, conditional, encoding))
     return instructions
 
 

@@ -1,6 +1,7 @@
 """Finds the GPU compilers and disassemblers of a machine that may have no GPU."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -23,13 +24,22 @@ def find(name: str) -> Path:
     raise MissingToolError(f"{name} is not on PATH; ci/install-tools installs it")
 
 
-def hip_compiler() -> list[str]:
-    clang = find("clang++")
+def hip_compiler(clang: Path | None = None) -> list[str]:
+    clang = clang or find("clang++")
     if not Path("/usr/include/hip/hip_runtime.h").exists():
         raise MissingToolError(
             "the HIP headers (libamdhip64-dev) are missing; ci/install-tools installs them"
         )
     return [str(clang), *_HIP_FLAGS]
+
+
+def write_hipcc(home: Path, command: list[str]) -> Path:
+    """Debian has no ROCm tree, so this makes `home` one, whose hipcc runs `command`."""
+    hipcc = home / "bin" / "hipcc"
+    hipcc.parent.mkdir(parents=True, exist_ok=True)
+    hipcc.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    hipcc.chmod(0o755)
+    return hipcc
 
 
 def cuda_home() -> Path:

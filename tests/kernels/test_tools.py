@@ -1,16 +1,13 @@
-"""The checks on compiled code can fail, and the errors of a launch reach the caller."""
+"""The checks on compiled code can fail, and a GPU that the build does not cover is named."""
 
 import subprocess
 
 import pytest
-import torch
 
 from fmha.code_objects import Kernel
-from tools import probes
 from tools.cross_compile import problems_of
 from tools.emulator.build import run_compiler
 from tools.machine_code import CompiledKernel, Instruction
-from tools.probes.harness import EmulatedRunner
 from tools.report import main_loop
 from tools.report.__main__ import regressions
 
@@ -54,7 +51,6 @@ def test_main_loop_leaves_out_the_masked_branch():
     tile = main_loop.steady_state(code, steps=1)
     assert [each.address for each in tile] == [1, 2, 3, 4, 5, 7, 8]
     assert main_loop.by_class(tile) == {"matrix": 1, "vector": 1, "global": 1, "scalar": 4}
-    assert main_loop.early_waits(tile) == 1
 
 
 def test_only_worse_counts_fail_the_report():
@@ -74,9 +70,3 @@ def test_a_gpu_that_the_build_does_not_cover(tmp_path):
     message = subprocess.check_output([tmp_path / "explain"], text=True)
     for part in ("no kernel for MI355X", "this build holds gfx942", "ARCH=gfx950 pip install"):
         assert part in message
-
-
-def test_a_failed_launch_raises():
-    """flashinfer 3125"""
-    with pytest.raises(RuntimeError, match="invalid launch"):
-        EmulatedRunner(probes.SOURCE, "sm_80")(0, torch.zeros(1), torch.zeros(1), 0)

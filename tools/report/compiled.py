@@ -62,6 +62,4 @@ def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
         }
         for name in ("vector", "shared", "global", "scalar"):
             row[f"{name}/matrix"] = round(counts[name] / counts["matrix"], 2)
-        if amd:
-            row["early waits"] = main_loop.early_waits(tile)
         yield f"{kernel.target} {kernel.name}{suffix}", row
