@@ -53,7 +53,7 @@ void launch(const PrefillParams& params, const Device& device, Stream stream, co
   const CallPlan plan = plan_call(params, device);
   const auto with_memory = [&](const TilePlan& tiles) {
     Schedule schedule = tiles.schedule;
-    schedule.entries = allocate((params.batch.requests + 1) * sizeof(ScheduleEntry));
+    schedule.entries = allocate((params.batch.requests + 1) * kScheduleRecordBytes);
     if (schedule.slots > 0) schedule.partials = allocate(tiles.partials_bytes);
     return schedule;
   };

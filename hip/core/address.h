@@ -25,4 +25,17 @@ inline void store(HostAddress address, T value) {
   __builtin_memcpy(const_cast<char*>(address.pointer), &value, sizeof(T));
 }
 
+// For a word that another thread may be writing: the value that was checked must be the one that is used.
+template <class Address>
+FMHA_DEVICE uint32_t load_once(Address address) {
+  return load<uint32_t>(address);
+}
+
+// A host compiler that is short of registers may repeat a plain load.
+inline uint32_t load_once(HostAddress address) {
+  uint32_t word = load<uint32_t>(address);
+  asm("" : "+r"(word));
+  return word;
+}
+
 }  // namespace fmha

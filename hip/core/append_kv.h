@@ -16,6 +16,11 @@ struct Slot {
   uint32_t token;
 };
 
+// A descale taken from the largest magnitude of a row of zeros is 0 too.
+FMHA_INLINE float scaled(float value, float descale) {
+  return value == 0.0f && descale == 0.0f ? 0.0f : value / descale;
+}
+
 template <class Address>
 FMHA_DEVICE void append_channels(const RowsView& source, const CacheView& cache, const DescaleView& descale,
                                  int row, int head, Slot slot, int begin, int end) {
@@ -24,7 +29,7 @@ FMHA_DEVICE void append_channels(const RowsView& source, const CacheView& cache,
   const float divisor = descale.data ? descale.of_slot<Address>(slot.page, slot.token, head) : 1.0f;
   for (int channel = begin; channel < smaller(end, cache.channels); ++channel) {
     uint32_t bits = load_bits(source.at<Address>(row, head, channel), source.type);
-    if (converts) bits = narrow(widen(bits, source.type) / divisor, cache.type, Overflow::saturate);
+    if (converts) bits = narrow(scaled(widen(bits, source.type), divisor), cache.type, Overflow::saturate);
     store_bits(destination + cache.channel_offset(channel), cache.type, bits);
   }
 }

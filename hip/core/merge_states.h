@@ -1,6 +1,7 @@
 // merge_states for a run of channels of one row and head; every back end spreads these over its threads.
 #pragma once
 
+#include "core/compensated_sum.h"
 #include "core/params.h"
 
 namespace fmha {
@@ -12,27 +13,32 @@ FMHA_DEVICE void merge_state_channels(const MergeParams& params, int row, int he
   const DType type = params.out.type;
   const int count = smaller(kChannels, params.out.channels - begin);
 
-  float max = -kInfinity;
-  for (int64_t part = 0; part < params.parts; ++part) {
-    max = larger(max, load<float>(lses + part * params.lses_part_stride));
-  }
-
-  float sum = 0.0f, weighted[kChannels] = {};
-  for (int64_t part = 0; part < params.parts; ++part) {
+  // flash-attn marks an empty part with +inf.
+  const auto lse_of = [&](int64_t part) {
     const float lse = load<float>(lses + part * params.lses_part_stride);
+    return lse == kInfinity ? -kInfinity : lse;
+  };
+
+  float max = -kInfinity;
+  for (int64_t part = 0; part < params.parts; ++part) max = larger(max, lse_of(part));
+
+  CompensatedSum weights, weighted[kChannels];
+  for (int64_t part = 0; part < params.parts; ++part) {
+    const float lse = lse_of(part);
     if (lse == -kInfinity) continue;  // an empty part's `out` may hold anything
     const float weight = FMHA_MATH(expf)(lse - max);
     const Address values = params.outs.at<Address>(row, head, begin) + part * params.outs_part_stride;
-    sum += weight;
+    weights.add(weight);
     FMHA_UNROLL
     for (int i = 0; i < kChannels; ++i) {
-      if (i < count) weighted[i] += weight * widen(load_bits(values + i * element_size(type), type), type);
+      if (i < count) weighted[i].add(weight * widen(load_bits(values + i * element_size(type), type), type));
     }
   }
 
+  const float sum = weights.value();
   FMHA_UNROLL
   for (int i = 0; i < kChannels; ++i) {
-    const float value = sum == 0.0f ? 0.0f : weighted[i] / sum;
+    const float value = sum == 0.0f ? 0.0f : weighted[i].value() / sum;
     if (i < count) store_bits(params.out.at<Address>(row, head, begin + i), type, narrow(value, type));
   }
   if (begin == 0) store(params.lse.at<Address>(row, head), max + FMHA_MATH(logf)(sum));

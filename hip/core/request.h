@@ -1,4 +1,7 @@
 // Reads one request's metadata and judges it. The CPU raises on a fault; a GPU writes NaN.
+//
+// The caller may be refilling the index tensors meanwhile. So a Request is made only of values that were
+// read once and then checked, and kernels work from it alone.
 #pragma once
 
 #include "core/limits.h"
@@ -6,7 +9,16 @@
 
 namespace fmha {
 
-enum class Fault { none, kv_indptr, last_page_len, length_range, table_too_short, mask_too_short, q_offset };
+enum class Fault {
+  none,
+  rows,
+  kv_indptr,
+  last_page_len,
+  length_range,
+  table_too_short,
+  mask_too_short,
+  q_offset
+};
 
 struct Request {
   int32_t index;
@@ -50,7 +62,6 @@ FMHA_INLINE Request with_fault(Request request, Fault fault, int64_t value) {
 
 }  // namespace detail
 
-// The caller has checked `has_valid_rows`.
 template <class Address>
 FMHA_DEVICE Request read_request(const PrefillParams& params, int index) {
   using detail::with_fault;
@@ -59,8 +70,12 @@ FMHA_DEVICE Request read_request(const PrefillParams& params, int index) {
 
   Request request{};
   request.index = index;
-  request.first_row = int32_t(batch.cu_seqlens_q.at<Address>(index));
-  request.q_len = int32_t(batch.cu_seqlens_q.at<Address>(index + 1)) - request.first_row;
+  const int64_t first_row = batch.cu_seqlens_q.at<Address>(index);
+  const int64_t end_row = batch.cu_seqlens_q.at<Address>(index + 1);
+  if (first_row < 0 || first_row > end_row || end_row > batch.rows)
+    return with_fault(request, Fault::rows, 0);
+  request.first_row = int32_t(first_row);
+  request.q_len = int32_t(end_row - first_row);
 
   int64_t entries = batch.table_entries;
   request.table_offset = index * batch.table_row_stride;

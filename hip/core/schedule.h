@@ -14,14 +14,58 @@ struct alignas(8) ScheduleEntry {
   uint32_t first_item, first_slot;
 };
 
+// A request's record is its ScheduleEntry, then the Request as the planner read and checked it. Later
+// kernels use that copy, so all their threads agree with the plan whatever becomes of the index tensors.
+constexpr int64_t kScheduleRecordBytes = sizeof(ScheduleEntry) + sizeof(Request);
+
+// A Request moves in these. The emulator tells by this type which request a block serves.
+struct alignas(8) RequestPiece {
+  uint32_t word[2];
+};
+
 // The work of one tile size.
 struct Schedule {
-  void* entries;                // ScheduleEntry[requests + 1]
+  void* entries;                // [requests + 1] records of kScheduleRecordBytes
   void* partials;               // [slots, KV heads, partial_rows] records of `partial_bytes`
   uint32_t min_rows, max_rows;  // the requests that it takes, by packed rows
   uint32_t tile_rows, partial_rows;
   uint32_t slots, max_splits, min_split_keys;
 };
+
+template <class Address>
+FMHA_DEVICE Address entry_address(const Schedule& schedule, int request) {
+  return Address(schedule.entries) + request * kScheduleRecordBytes;
+}
+
+namespace detail {
+
+struct RequestPieces {
+  static constexpr int kCount = sizeof(Request) / sizeof(RequestPiece);
+  RequestPiece piece[kCount];
+
+  static FMHA_INLINE int offset(int i) { return sizeof(ScheduleEntry) + i * sizeof(RequestPiece); }
+};
+
+}  // namespace detail
+
+template <class Address>
+FMHA_DEVICE void keep_request(const Schedule& schedule, const Request& request) {
+  const auto pieces = bit_cast<detail::RequestPieces>(request);
+  FMHA_UNROLL
+  for (int i = 0; i < pieces.kCount; ++i) {
+    store(entry_address<Address>(schedule, request.index) + pieces.offset(i), pieces.piece[i]);
+  }
+}
+
+template <class Address>
+FMHA_DEVICE Request kept_request(const Schedule& schedule, int index) {
+  detail::RequestPieces pieces;
+  FMHA_UNROLL
+  for (int i = 0; i < pieces.kCount; ++i) {
+    pieces.piece[i] = load<RequestPiece>(entry_address<Address>(schedule, index) + pieces.offset(i));
+  }
+  return bit_cast<Request>(pieces);
+}
 
 // A record is a row's unnormalised output in fp32, then its SoftmaxState, padded to 16 bytes.
 FMHA_INLINE int64_t partial_bytes(int channels) { return channels * 4 + 16; }
@@ -66,7 +110,7 @@ template <class Address, Numbering kNumbering>
 FMHA_DEVICE bool find_work(const PrefillParams& params, const Schedule& schedule, uint32_t block,
                            WorkItem& work) {
   const auto entry = [&](int request) {
-    return load<ScheduleEntry>(Address(schedule.entries) + request * int64_t(sizeof(ScheduleEntry)));
+    return load<ScheduleEntry>(entry_address<Address>(schedule, request));
   };
   const auto first = [&](int request) {
     return kNumbering == Numbering::items ? entry(request).first_item : entry(request).first_slot;
@@ -81,7 +125,7 @@ FMHA_DEVICE bool find_work(const PrefillParams& params, const Schedule& schedule
     high = before ? middle : high;
   }
 
-  work.request = read_request<Address>(params, low);
+  work.request = kept_request<Address>(schedule, low);
   const uint32_t rows = packed_rows(params, work.request);
   const uint32_t tiles = ceil_div(rows, schedule.tile_rows);
   const uint32_t local = number - first(low);

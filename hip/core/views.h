@@ -19,7 +19,7 @@ struct IndexView {
 
   template <class Address>
   FMHA_DEVICE RawIndex load_raw(Address entry) const {
-    return {load<uint32_t>(entry), load<uint32_t>(entry + high_word_offset)};
+    return {load_once(entry), load_once(entry + high_word_offset)};
   }
 
   FMHA_INLINE int64_t value(RawIndex raw) const {

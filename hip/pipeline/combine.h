@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/epilogue.h"
+#include "core/compensated_sum.h"
 #include "pipeline/arguments.h"
 
 namespace fmha {
@@ -44,15 +45,17 @@ class CombineKernel {
     SoftmaxState state{-kInfinity, 0.0f};
     for (uint32_t split = 0; split < work.splits; ++split)
       state.max = isa::max(state.max, state_of(split).max);
+    CompensatedSum weights;  // lse shows an error that a 16-bit output hides
     float sums[kRun] = {};
     for (uint32_t split = 0; split < work.splits; ++split) {
       const SoftmaxState part = state_of(split);
       const auto values = load<Words<kRun>>(record(split) + channel * 4);
       const float weight = isa::exp2(part.max - exponent_origin(state.max));
-      state.sum += weight * part.sum;
+      weights.add(weight * part.sum);
       FMHA_UNROLL
       for (int i = 0; i < kRun; ++i) sums[i] += weight * bit_cast<float>(values.word[i]);
     }
+    state.sum = weights.value();
 
     const FinishedRow finished = finish_query(params, work, tile_row, state, channel == 0);
     const auto rounded = [&](int i) { return narrow(sums[i] * finished.factor, params.out.type); };

@@ -79,24 +79,25 @@ class PlanKernel {
   static FMHA_DEVICE bool plan(const PrefillParams& params, const Schedule& schedule, SharedAddress shared) {
     const int requests = params.batch.requests, each = ceil_div(requests, kThreads);
     const int begin = smaller(isa::thread_index() * each, requests), end = smaller(begin + each, requests);
-    const auto load_at = [&](int index) {
-      return load_of(params, schedule, read_request<GlobalAddress>(params, index));
-    };
 
-    uint64_t corrupt = 0, work = 0;
-    for (int index = begin; index < end; ++index)
-      corrupt |= !has_valid_rows<GlobalAddress>(params.batch, index);
-    const bool valid = scan(corrupt, shared).total == 0;
-    for (int index = begin; valid && schedule.slots > 0 && index < end; ++index) {
-      const RequestLoad load = load_at(index);
+    // Each entry of cu_seqlens_q is read for two requests, and may change in between. The host's bounds
+    // on the grids and the slots hold as long as the requests claim no more rows than q has.
+    const uint64_t rows = params.batch.rows;
+    uint64_t claimed_rows = 0, work = 0;
+    for (int index = begin; index < end; ++index) {
+      const Request request = read_request<GlobalAddress>(params, index);
+      keep_request<GlobalAddress>(schedule, request);
+      claimed_rows += request.fault == Fault::rows ? rows + 1 : request.q_len;
+      const RequestLoad load = load_of(params, schedule, request);
       work += uint64_t{load.tiles} * load.keys;
     }
+    const bool valid = scan(claimed_rows, shared).total <= rows;
     const uint32_t split_keys = keys_per_split(schedule, scan(work, shared + kScanBytes).total);
 
     // A request's items and slots, as the two halves of a ScheduleEntry, so that one scan sums both.
     const auto counts_at = [&](int index) -> uint64_t {
       if (!valid) return 0;
-      const RequestLoad load = load_at(index);
+      const RequestLoad load = load_of(params, schedule, kept_request<GlobalAddress>(schedule, index));
       const uint32_t splits = splits_of(schedule, load, split_keys), items = load.tiles * splits;
       return bit_cast<uint64_t>(ScheduleEntry{items, splits > 1 ? items : 0});
     };
@@ -104,13 +105,12 @@ class PlanKernel {
     for (int index = begin; index < end; ++index) counts += counts_at(index);
     const Scan sums = scan(counts, shared + 2 * kScanBytes);
 
-    const GlobalAddress entries(schedule.entries);
     counts = sums.before;
     for (int index = begin; index < end; ++index) {
-      store(entries + index * int64_t{8}, counts);
+      store(entry_address<GlobalAddress>(schedule, index), counts);
       if (index + 1 < end) counts += counts_at(index);
     }
-    if (isa::thread_index() == 0) store(entries + requests * int64_t{8}, sums.total);
+    if (isa::thread_index() == 0) store(entry_address<GlobalAddress>(schedule, requests), sums.total);
     return valid;
   }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "core/numeric.h"
+#include "core/schedule.h"
 #include "core/target.h"
 #include "machine/banks.h"
 #include "machine/global.h"
@@ -42,6 +44,9 @@ struct SharedAddress {
 template <class T>
 T load(GlobalAddress address, Site site = Site::here()) {
   const char* source = address.checked_for_reading(sizeof(T), site);
+  if constexpr (std::is_same_v<T, RequestPiece>) {
+    emulator::note_request_read(address.buffer, address.address, kScheduleRecordBytes);
+  }
   // A load whose value goes unused still faults on a GPU.
   static_cast<void>(*static_cast<const volatile char*>(source));
   return fmha::load<T>(HostAddress(source));

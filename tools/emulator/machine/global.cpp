@@ -8,14 +8,13 @@
 
 namespace emulator {
 
-enum class Role { other, row_offsets, cache, table };
+enum class Role { other, cache, table };
 
 struct Buffer {
   std::string name;
   uintptr_t base;
   bool writable;
   Role role;
-  int64_t first_stride;
   int64_t run;                   // bytes that are adjacent
   std::vector<Dimension> outer;  // the rest, by falling stride
   const Buffer* alias;           // an earlier argument with the same base
@@ -45,8 +44,7 @@ struct LineWrite {
 };
 
 struct BlockRecord {
-  int64_t request = INT64_MAX;  // the one it serves, told by the first entry of cu_seqlens_q that it reads
-  bool knows_request = false;
+  int64_t request = INT64_MAX;  // the one it serves; without one it may read no entry of the table
   int64_t cache_bytes = 0;
 };
 
@@ -58,7 +56,7 @@ BlockRecord block;
 
 Role role_of(const std::string& name) {
   if (name == "k_cache" || name == "v_cache") return Role::cache;
-  return name == "cu_seqlens_q" ? Role::row_offsets : name == "page_table" ? Role::table : Role::other;
+  return name == "page_table" ? Role::table : Role::other;
 }
 
 const Buffer& find_owner(const Buffer* buffer, uintptr_t address, int bytes, bool write, Site site) {
@@ -98,14 +96,7 @@ void forget_buffers() {
 
 void add_buffer(const std::string& name, const void* base, int element_bytes,
                 std::vector<Dimension> dimensions, bool writable) {
-  Buffer buffer{name,
-                uintptr_t(base),
-                writable,
-                role_of(name),
-                dimensions.empty() ? 0 : dimensions[0].stride,
-                element_bytes,
-                {},
-                buffer_at(base)};
+  Buffer buffer{name, uintptr_t(base), writable, role_of(name), element_bytes, {}, buffer_at(base)};
   std::sort(dimensions.begin(), dimensions.end(),
             [](Dimension a, Dimension b) { return a.stride < b.stride; });
   for (const Dimension dimension : dimensions) {
@@ -127,6 +118,10 @@ void set_table_spans(const TableSpan* spans, int64_t requests) {
 void start_global_launch() { writes = {}; }
 void start_global_block() { block = {}; }
 
+void note_request_read(const Buffer* schedule, uintptr_t address, int64_t record_bytes) {
+  if (settings.checks) block.request = (address - schedule->base) / record_bytes;
+}
+
 const Buffer* buffer_at(const void* base) {
   for (const auto& [address, buffer] : by_base) {
     if (address == uintptr_t(base)) return buffer;
@@ -143,10 +138,7 @@ void check_global_read(const Buffer* buffer, uintptr_t address, int bytes, Site 
     counts.most_block_cache_bytes = std::max(counts.most_block_cache_bytes, block.cache_bytes += bytes);
   } else if (buffer->alias) {
     return;  // there is no telling which of the two arguments is meant
-  } else if (owner.role == Role::row_offsets) {
-    block.request = std::min(block.request, offset / std::max<int64_t>(owner.first_stride, 1));
-    block.knows_request = true;
-  } else if (owner.role == Role::table && block.knows_request) {
+  } else if (owner.role == Role::table) {
     check_table_read(offset, site);
   }
 }

@@ -26,6 +26,9 @@ void set_table_spans(const TableSpan* spans, int64_t requests);
 void start_global_launch();
 void start_global_block();
 
+// A block serves the request whose record it takes from the schedule.
+void note_request_read(const Buffer* schedule, uintptr_t address, int64_t record_bytes);
+
 // Null if no argument or allocation starts at `base`.
 const Buffer* buffer_at(const void* base);
 
