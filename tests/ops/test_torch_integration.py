@@ -1,4 +1,4 @@
-"""The ops as PyTorch sees them: schemas, fake tensors, torch.compile, torch.export and autograd."""
+"""The ops as PyTorch sees them: schemas, fake tensors, torch.compile and torch.export."""
 
 import inspect
 
@@ -100,6 +100,56 @@ def test_meta_tensors_give_shapes():
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((7, 3, 32), torch.bfloat16, (3, 7), torch.float32)
 
 
+def calls_of_every_op():
+    descales = dict(q_descale="tensor", k_descale="head", v_descale="token")
+    batch = make_batch([2], [9], heads=1, mask_density=0.5, sink_logits=torch.zeros(1), **descales)
+    prefill = dict(zip(inspect.signature(reference).parameters, batch.args, strict=False)) | batch.options
+    caches = {name: prefill[name] for name in ("k_cache", "v_cache", "k_descale", "v_descale")}
+    return {
+        "batch_prefill": prefill,
+        "validate": prefill,
+        "batch_prefill_out": prefill | dict(out=torch.zeros_like(batch.q), lse=torch.zeros(1, 2)),
+        "append_kv": dict(k=batch.q, v=batch.q, slots=torch.arange(2), **caches),
+        "merge_states": dict(outs=batch.q[None], lses=torch.zeros(1, 1, 2)),
+    }
+
+
+@pytest.mark.parametrize("op", calls_of_every_op())
+def test_a_meta_tensor_among_real_ones_is_a_device_error(op):
+    call = calls_of_every_op()[op]
+    for name, tensor in call.items():
+        with pytest.raises(RuntimeError, match=rf"(?=.*\b{name}\b).* must be on the device of .*meta"):
+            getattr(fmha, op)(**call | {name: tensor.to("meta")})
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_validate_is_not_compiled_away(compiler):
+    @torch.compile(fullgraph=True, backend=compiler)
+    def check(*args, **options):
+        fmha.validate(*args, **options)
+
+    batch = make_batch([2], [9])
+    check(*batch.args, **batch.options)
+    batch.page_table[0, 0] = 1000
+    with pytest.raises(RuntimeError, match="1000"):
+        check(*batch.args, **batch.options)
+
+
+def test_validate_is_exported():
+    class Checked(Attention):
+        def forward(self, q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k):
+            fmha.validate(q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k=seqlens_k)
+            return q + 1
+
+    batch = make_batch([2], [9])
+    inputs = (*batch.args, batch.options["seqlens_k"])
+    program = torch.export.export(Checked(), inputs)
+    batch.page_table[0, 0] = 1000
+    for form in (program, program.run_decompositions()):
+        with pytest.raises(RuntimeError, match="1000"):
+            form.module()(*inputs)
+
+
 def layer(q, k_cache, v_cache, cu_seqlens_q, page_table, seqlens_k, slots, max_seqlen_q):
     """All four ops, where the order of the write and the reads matters."""
     fmha.append_kv(q, -q, k_cache, v_cache, slots)
@@ -163,33 +213,3 @@ def test_exported_program_runs_other_lengths_in_a_fresh_process(backend, tmp_pat
     )
     assert child.returncode == 0, child.stderr
     assert_same_bits(torch.load(tmp_path / "result.pt"), Attention()(*others))
-
-
-@real_devices
-class TestAutograd:
-    @pytest.mark.parametrize("name", ["q", "k_cache", "v_cache"])
-    def test_backward_through_attention_raises(self, backend, name):
-        batch = transposed_batch(backend.device)
-        getattr(batch, name).requires_grad_()
-        out, _ = fmha.batch_prefill(*batch.args, **batch.options)
-        with pytest.raises(RuntimeError, match="inference"):
-            out.sum().backward()
-
-    def test_backward_through_a_merge_raises(self, backend):
-        outs = torch.ones(2, 1, 1, 8, device=backend.device).half().requires_grad_()
-        out, _ = fmha.merge_states(outs, torch.zeros(2, 1, 1, device=backend.device))
-        with pytest.raises(RuntimeError, match="inference"):
-            out.sum().backward()
-
-    def test_backward_through_the_out_variant_raises(self, backend):
-        batch = transposed_batch(backend.device)
-        out = torch.empty_like(batch.q)
-        fmha.batch_prefill_out(batch.q.requires_grad_(), *batch.args[1:], out, None, **batch.options)
-        with pytest.raises(RuntimeError, match="inference"):
-            out.sum().backward()
-
-    def test_inference_mode(self, backend):
-        batch = transposed_batch(backend.device)
-        expected = backend.run(batch)
-        with torch.inference_mode():
-            assert_same_bits(backend.run(transposed_batch(backend.device)), expected)

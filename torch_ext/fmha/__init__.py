@@ -2,13 +2,15 @@
 
 import os
 
-from fmha import _library, _tracing
+from fmha import _autograd, _functionalize, _library, _tracing
 from fmha.ops import append_kv, batch_prefill, batch_prefill_out, merge_states, validate
 
 __all__ = ["append_kv", "batch_prefill", "batch_prefill_out", "merge_states", "validate"]
 
 _library.load()
 _tracing.register()
+_autograd.register()
+_functionalize.register()
 
 if _capture_directory := os.environ.get("FMHA_CAPTURE"):
     from fmha import _capture

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
+from fmha._autograd import call_writing_op
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `batch_prefill`, for the functions that share them."""
@@ -132,9 +134,8 @@ def batch_prefill_out(
     **options: Unpack[Options],
 ) -> None:
     """`batch_prefill` into the caller's `out` and, if it is given, `lse`. Every row is written."""
-    torch.ops.fmha.batch_prefill_out.default(
-        q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse, **options
-    )
+    op = torch.ops.fmha.batch_prefill_out.default
+    call_writing_op(op, q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse, **options)
 
 
 def validate(
@@ -164,12 +165,13 @@ def append_kv(
     A slot is `page * S + token`, and -1 skips its row. Values are divided by the descales (any form
     but per request), and saturate when they are converted.
     """
-    torch.ops.fmha.append_kv.default(k, v, k_cache, v_cache, slots, k_descale=k_descale, v_descale=v_descale)
+    op = torch.ops.fmha.append_kv.default
+    call_writing_op(op, k, v, k_cache, v_cache, slots, k_descale=k_descale, v_descale=v_descale)
 
 
 def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Joins N results over disjoint keys, `[N, T, Hq, Dv]` and `[N, Hq, T]`, into the result over all.
 
-    A part whose `lse` is -inf is empty, and its `out` is not looked at.
+    A part whose `lse` is -inf or +inf is empty, and its `out` is not looked at.
     """
     return torch.ops.fmha.merge_states.default(outs, lses)

@@ -1,0 +1,155 @@
+"""The ops have no derivatives: they work in grad mode, and asking for a derivative raises."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import fmha
+from fmha.testing import make_batch
+from tests.helpers import FP32, assert_same_bits
+from tests.ops.test_torch_integration import real_devices, transposed_batch
+
+
+@real_devices
+class TestAutograd:
+    @pytest.mark.parametrize("name", ["q", "k_cache", "v_cache"])
+    def test_backward_through_attention_raises(self, backend, name):
+        batch = transposed_batch(backend.device)
+        getattr(batch, name).requires_grad_()
+        out, _ = fmha.batch_prefill(*batch.args, **batch.options)
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()
+
+    def test_backward_through_a_merge_raises(self, backend):
+        outs = torch.ones(2, 1, 1, 8, device=backend.device).half().requires_grad_()
+        out, _ = fmha.merge_states(outs, torch.zeros(2, 1, 1, device=backend.device))
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()
+
+    def test_backward_through_the_out_variant_raises(self, backend):
+        batch = transposed_batch(backend.device)
+        out = torch.empty_like(batch.q)
+        fmha.batch_prefill_out(batch.q.requires_grad_(), *batch.args[1:], out, None, **batch.options)
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()
+
+    def test_inference_mode(self, backend):
+        batch = transposed_batch(backend.device)
+        expected = backend.run(batch)
+        with torch.inference_mode():
+            assert_same_bits(backend.run(transposed_batch(backend.device)), expected)
+
+
+BATCH = make_batch([3], [3], heads=2, dtype=FP32, poison=0)
+SLOTS = torch.arange(3)
+
+
+def attend(q=BATCH.q, k_cache=BATCH.k_cache, v_cache=BATCH.v_cache, **options):
+    return fmha.batch_prefill(q, k_cache, v_cache, *BATCH.args[3:], **BATCH.options, **options)[0]
+
+
+def attend_into(out, lse=None, q=BATCH.q):
+    fmha.batch_prefill_out(q, *BATCH.args[1:], out, lse, **BATCH.options)
+    return out
+
+
+def append(k):
+    caches = torch.zeros_like(BATCH.k_cache), torch.zeros_like(BATCH.v_cache)
+    fmha.append_kv(k, k, *caches, SLOTS)
+    return caches[1]
+
+
+FUNCTIONS = {
+    "q": attend,
+    "sinks": lambda x: attend(sink_logits=x[0, :, 0]),
+    "out variant": lambda x: attend_into(torch.empty(x.shape), q=x),
+    "overwritten": lambda x: attend_into(x * 2),
+    "append": append,
+    "merge": lambda x: fmha.merge_states(x[None], torch.zeros(1, 2, 3))[0],
+}
+
+
+def dual(function, x):
+    with forward_ad.dual_level():
+        function(forward_ad.make_dual(x, torch.ones_like(x)))
+
+
+DERIVATIVES = {
+    "backward": lambda f, x: f(x.clone().requires_grad_()).sum().backward(),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (torch.ones_like(x),)),
+    "jvp without grad": torch.no_grad()(lambda f, x: torch.func.jvp(f, (x,), (torch.ones_like(x),))),
+    "dual": dual,
+    "grad": lambda f, x: torch.func.grad(lambda y: f(y).sum())(x),
+}
+
+
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_derivative_raises(function, derivative):
+    with pytest.raises(RuntimeError, match="inference"):
+        DERIVATIVES[derivative](FUNCTIONS[function], BATCH.q)
+
+
+def test_a_derivative_of_something_else_works():
+    _, tangent = torch.func.jvp(lambda x: x * attend(), (torch.ones(()),), (torch.ones(()),))
+    assert torch.equal(tangent, attend())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("ops", [fmha, torch.ops.fmha], ids=["functions", "ops"])
+def test_a_write_bumps_the_version(ops, mode):
+    out, lse, pool = torch.zeros(3, 2, 64), torch.zeros(2, 3), torch.zeros(2, 1, 16, 2, 64)
+    saved = (torch.ones((), requires_grad=True) * out).sum()
+    with mode():
+        ops.batch_prefill_out(*BATCH.args, out, lse, **BATCH.options)
+        ops.append_kv(BATCH.q, BATCH.q, pool[0], pool[1], SLOTS)
+    assert [x._version > 0 for x in (out, lse, pool, BATCH.q)] == [True, True, True, False]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.backward()
+
+
+HALVES = {
+    "indexed": lambda pool: (pool[0], pool[1]),
+    "unbound": lambda pool: pool.unbind(0),
+    "split": lambda pool: pool.flatten(0, 1).chunk(2),
+    "made without grad": torch.no_grad()(lambda pool: (pool[0], pool[1])),
+    "made for inference": torch.inference_mode()(lambda pool: (pool[0], pool[1])),
+}
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("halves", HALVES)
+def test_views_of_a_pool_take_keys_that_require_grad(halves, compiler):
+    def step(k, k_cache, v_cache):
+        fmha.append_kv(k, -k, k_cache, v_cache, SLOTS)
+        return attend(BATCH.q, k_cache, v_cache)
+
+    k = torch.nn.Linear(64, 64)(BATCH.q)
+    expected_pool, pool = torch.zeros(2, 1, 16, 2, 64), torch.zeros(2, 1, 16, 2, 64)
+    expected = step(k.detach(), *expected_pool)
+    torch.compiler.reset()
+    run = torch.compile(step, backend=compiler, fullgraph=True) if compiler else step
+    caches = HALVES[halves](pool)
+    for _ in range(2):
+        out = run(k, *caches)
+        assert_same_bits([out.detach(), pool.detach()], [expected, expected_pool])
+    assert not (compiler and pool.requires_grad)  # or the step would copy it
+    with pytest.raises(RuntimeError, match="inference"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("views", [lambda x: [x[0], x[1]], torch.unbind], ids=["indexed", "unbound"])
+def test_views_take_results_that_require_grad(views):
+    outs, lses = torch.zeros(2, 3, 2, 64), torch.zeros(2, 2, 3)
+    for out, lse in zip(views(outs), views(lses), strict=True):
+        attend_into(out, lse, BATCH.q.clone().requires_grad_())
+    assert torch.equal(outs, attend().expand_as(outs))
+    with pytest.raises(RuntimeError, match="inference"):
+        lses.sum().backward()
+
+
+def test_a_leaf_that_requires_grad_is_refused_before_it_is_written():
+    out = torch.zeros(3, 2, 64, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf"):
+        attend_into(out)
+    assert not out.any()
