@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch._subclasses.fake_tensor import is_fake
 
 from fmha import _functionalize
 from fmha._schema import WRITING_OPS, by_name, operator
@@ -41,7 +42,7 @@ def _fake(name: str, results: Callable[..., Any], *args: Any, **options: Any) ->
             raise RuntimeError(
                 f"fmha: {other} must be on the device of {first} ({device}), got {other_device}"
             )
-    if name in (*WRITING_OPS, "validate") and torch.compiler.is_compiling():
+    if name in (*WRITING_OPS, "validate") and is_fake(call[first]):
         _functionalize.tag_compiler_caches()
     return results(**call)
 
