@@ -161,6 +161,18 @@ def test_the_cut_into_tasks_changes_no_bit_without_splits(set_threads):
         assert_same_bits(run(batch), alone)
 
 
+def test_nor_does_it_move_the_segments_of_a_long_sum(set_threads):
+    # The rows end on either side of a segment's end, which is 64 tiles of 96 keys on.
+    shape = dict(heads=1, head_dim=8, dtype=FP32, causal=True, num_splits=1)
+    for options in (dict(), dict(window_left=6200, sink_tokens=3)):
+        batch = make_batch([700, 2], [6600, 6600], **shape, **options)
+        set_threads(1)
+        alone = run(batch)
+        assert_close(alone, *batch.args, **batch.options)
+        set_threads(7)
+        assert_same_bits(run(batch), alone)
+
+
 def test_more_splits_than_the_scratch_holds(set_threads):
     set_threads(2)
     check(make_batch([1] * 12 + [60], [700] * 13, heads=2, head_dim=16, dtype=FP32, num_splits=1000))

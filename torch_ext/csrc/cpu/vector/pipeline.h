@@ -38,6 +38,7 @@ class Pipeline {
 
  private:
   void compute_weights(const PrefillParams& params, Panel& panel, KeySpan keys, int skipped) {
+    long_sums_of(panel).before_tile(panel, scratch_);
     panel.score(k_.from(skipped), keys.count, scores_, look_ahead_);
     if (params.soft_cap > 0) panel.cap(scores_, keys.count);
     if (params.alibi_slopes.data) panel.add_alibi(scores_, keys);
@@ -69,6 +70,7 @@ class Pipeline {
       for (int row = task.packed_rows.begin; row < task.packed_rows.end; ++panels_end_) {
         const Range packed{row, row + smaller(kPanelRows, task.packed_rows.end - row)};
         panels_end_->rows = PanelRows(params, task.request, head, packed);
+        long_sums_of(*panels_end_).start();
         row = packed.end;
       }
     }
@@ -81,7 +83,7 @@ class Pipeline {
 
   void finish_panels(const Task& task) {
     for (const Panel* panel = panels_; panel < panels_end_; ++panel) {
-      panel->for_each_result(scratch_, FinishRow{task});
+      long_sums_of(*panel).for_each_result(*panel, scratch_, FinishRow{task});
     }
     // Whichever part finishes last joins them all.
     if (!task.split || --task.split->running > 0) return;
@@ -90,7 +92,10 @@ class Pipeline {
     }
   }
 
+  LongSums& long_sums_of(const Panel& panel) { return long_sums_[&panel - panels_]; }
+
   Panel panels_[kMaxPanelsPerTask];
+  LongSums long_sums_[kMaxPanelsPerTask];
   Panel* panels_end_;
   KeyTile tiles_[2];  // this one and the next
   LookAhead look_ahead_;

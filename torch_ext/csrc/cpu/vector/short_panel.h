@@ -29,6 +29,12 @@ class ShortPanel {
       } else {
         std::fill_n(q_[row], kRowStride, 0.0f);
       }
+    }
+    clear_sums();
+  }
+
+  void clear_sums() {
+    for (int64_t row = 0; row < product_rows(); ++row) {
       std::fill_n(out_[row], round_up(rows.params->out.channels, kLanes), 0.0f);
       max_[row] = -kInfinity;
       sums_[row] = Floats{};

@@ -1,7 +1,7 @@
 // Joins the tasks that share rows but not keys.
 #pragma once
 
-#include "cpu/vector/rows.h"
+#include "cpu/vector/long_sums.h"
 
 inline size_t split_index(const Task& task, int part, const PanelRows& rows, int row) {
   const size_t head = size_t(part) * task.kv_heads.size() + (rows.kv_head - task.kv_heads.begin);
@@ -24,16 +24,11 @@ struct FinishRow {
 inline void join_parts(const Task& task, const PanelRows& rows, int row) {
   const SplitResults& split = *task.split;
   const int channels = rows.params->out.channels;
-  SoftmaxState joined{-kInfinity, 0.0f};
-  for (int part = 0; part < split.parts; ++part) {
-    joined.max = larger(joined.max, split.states[split_index(task, part, rows, row)].max);
-  }
-  WideRow values = {};
+  RowTotal total(channels);
   for (int part = 0; part < split.parts; ++part) {
     const size_t index = split_index(task, part, rows, row);
-    const float weight = std::exp2(split.states[index].max - exponent_origin(joined.max));
-    joined.sum += weight * split.states[index].sum;
-    for (int i = 0; i < channels; ++i) values[i] += weight * split.values[index * channels + i];
+    total.add(split.states[index], &split.values[index * channels]);
   }
-  rows.write_result(row, joined, values);
+  WideRow values = {};
+  rows.write_result(row, total.rounded(values), values);
 }

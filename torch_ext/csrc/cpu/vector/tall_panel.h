@@ -32,6 +32,12 @@ class TallPanel {
       for (int64_t channel = 0; channel < rows.params->q.channels; channel += kLanes) {
         transpose<kRowStride, kPanelRows>(&scratch[0][channel], &q_[channel][lane]);
       }
+    }
+    clear_sums();
+  }
+
+  void clear_sums() {
+    for (int64_t lane = 0; lane < lanes_; lane += kLanes) {
       for (int64_t channel = 0; channel < round_up(rows.params->out.channels, kLanes); ++channel)
         write(&out_[channel][lane], Floats{});
       write(max_ + lane, splat(-kInfinity));

@@ -1,0 +1,80 @@
+// Keeps a long row's sums from drifting. A term that is added to an fp32 sum of a million others loses
+// most of its digits, so a panel sums only a segment of keys, and the segments are joined in fp64.
+#pragma once
+
+#include "cpu/vector/rows.h"
+
+// Within a segment each sum is rounded this often, which can cost 2^-18 of it.
+constexpr int kTilesPerSegment = 64;
+
+// One row's softmax over several ranges of keys: segments, or splits.
+class RowTotal {
+ public:
+  explicit RowTotal(int channels) : values_(channels) {}
+
+  void add(SoftmaxState part, const float* weighted_values) {
+    const float max = larger(max_, part.max);
+    const double origin = exponent_origin(max);
+    const double decay = std::exp2(max_ - origin), weight = std::exp2(part.max - origin);
+    max_ = max;
+    sum_ = sum_ * decay + part.sum * weight;
+    for (size_t i = 0; i < values_.size(); ++i) values_[i] = values_[i] * decay + weighted_values[i] * weight;
+  }
+
+  SoftmaxState rounded(float* weighted_values) const {
+    std::copy(values_.begin(), values_.end(), weighted_values);
+    return {max_, float(sum_)};
+  }
+
+ private:
+  float max_ = -kInfinity;
+  double sum_ = 0;
+  std::vector<double> values_;
+};
+
+// A panel's earlier segments. They are counted in the tiles that its own rows see, so that a result's bits
+// do not depend on which other panels share the task.
+class LongSums {
+ public:
+  void start() {
+    tiles_ = 0;
+    totals_.clear();
+  }
+
+  template <class Panel>
+  void before_tile(Panel& panel, WideRow* scratch) {
+    if (tiles_++ < kTilesPerSegment) return;
+    set_aside(panel, scratch);
+    panel.clear_sums();
+    tiles_ = 1;
+  }
+
+  // As the panel's own, but over all the segments.
+  template <class Panel, class Finish>
+  void for_each_result(const Panel& panel, WideRow* scratch, const Finish& finish) {
+    if (totals_.empty()) return panel.for_each_result(scratch, finish);
+    set_aside(panel, scratch);
+    for (int row = 0; row < panel.rows.count(); ++row) {
+      WideRow values = {};
+      finish(panel.rows, row, totals_[row].rounded(values), values);
+    }
+  }
+
+ private:
+  template <class Panel>
+  FMHA_NO_INLINE void set_aside(const Panel& panel, WideRow* scratch) {
+    totals_.resize(panel.rows.count(), RowTotal(panel.rows.params->out.channels));
+    panel.for_each_result(scratch, AddRow{totals_});
+  }
+
+  struct AddRow {
+    std::vector<RowTotal>& totals;
+
+    void operator()(const PanelRows&, int row, SoftmaxState state, const float* weighted_values) const {
+      totals[row].add(state, weighted_values);
+    }
+  };
+
+  int tiles_;
+  std::vector<RowTotal> totals_;
+};
