@@ -85,16 +85,6 @@ bool Argument::has_shape(std::initializer_list<int64_t> sizes) const {
   return true;
 }
 
-bool Argument::overlaps(const Argument& other) const {
-  const auto begin = [](const Argument& argument) { return reinterpret_cast<uintptr_t>(argument.data()); };
-  const auto end = [&](const Argument& argument) {
-    uintptr_t last = begin(argument);
-    for (int dim = 0; dim < argument.rank(); ++dim) last += (argument.size(dim) - 1) * argument.stride(dim);
-    return last + argument.tensor_.element_size();
-  };
-  return numel() > 0 && other.numel() > 0 && begin(*this) < end(other) && begin(other) < end(*this);
-}
-
 bool Argument::is_aligned(int bytes) const {
   uintptr_t bits = reinterpret_cast<uintptr_t>(data());
   for (int dim = 0; dim + 1 < rank(); ++dim) bits |= stride(dim);
@@ -133,14 +123,6 @@ void Argument::require_adjacent_last_dimension() const {
   const int last = rank() - 1;
   FMHA_REQUIRE(numel() == 0 || size(last) == 1 || tensor_.stride(last) == 1, name_,
                " must have a last stride of 1, got strides ", spell_shape(tensor_.strides()));
-}
-
-void Argument::require_distinct_elements() const {
-  for (int dim = 0; dim < rank(); ++dim) {
-    FMHA_REQUIRE(numel() == 0 || size(dim) == 1 || stride(dim) != 0, name_,
-                 " is written, so its elements must not share memory, got strides ",
-                 spell_shape(tensor_.strides()));
-  }
 }
 
 IndexView Argument::as_indices() const {

@@ -34,7 +34,6 @@ class Argument {
   std::string placement() const;
 
   bool has_shape(std::initializer_list<int64_t> sizes) const;
-  bool overlaps(const Argument& other) const;
   bool is_aligned(int bytes) const;  // the base and all outer strides
 
   // `meaning` spells the shape in letters, such as "[B + 1]".
@@ -43,7 +42,6 @@ class Argument {
   DType require_dtype(std::initializer_list<DType> accepted) const;
   void require_device_of(const Argument& other) const;
   void require_adjacent_last_dimension() const;
-  void require_distinct_elements() const;
 
   IndexView as_indices() const;
   RowsView as_rows(DType type) const;  // of its last three dimensions

@@ -14,8 +14,6 @@ AppendParams check_append(const AppendArguments& arguments, DeviceKind device) {
   AppendParams params{};
   PagedCache& cache = params.cache;
   cache = check_cache(k_cache, v_cache, k, type, device);
-  k_cache.require_distinct_elements();
-  v_cache.require_distinct_elements();
   k.require_shape({kAnySize, cache.heads, cache.k.channels}, "[T, Hk, D]");
   v.require_shape({k.size(0), cache.heads, cache.v.channels}, "[T, Hk, Dv]");
   slots.require_shape({k.size(0)}, "[T]");

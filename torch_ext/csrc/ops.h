@@ -7,6 +7,8 @@
 //   describe(tensor)                which kernels that tensor's device gets
 #pragma once
 
+#include "floating_point_mode.h"
+#include "overlaps.h"
 #include "schema.h"
 #include "tensors.h"
 #include "validate.h"
@@ -17,18 +19,22 @@ template <class Backend>
 class Ops {
  public:
   static void implement(Library& library) {
-    library.impl("batch_prefill", batch_prefill);
-    library.impl("batch_prefill_out", batch_prefill_out);
-    library.impl("validate", validate);
-    library.impl("append_kv", append_kv);
-    library.impl("merge_states", merge_states);
+    library.impl("batch_prefill", boxed<batch_prefill>);
+    library.impl("batch_prefill_out", boxed<batch_prefill_out>);
+    library.impl("validate", boxed<validate>);
+    library.impl("append_kv", boxed<append_kv>);
+    library.impl("merge_states", boxed<merge_states>);
     library.impl("describe_backend", TORCH_BOX(&Backend::describe));
   }
 
  private:
-  static void run_prefill(const PrefillArguments& arguments, const Tensor& out, const OptionalTensor& lse,
-                          PrefillParams params) {
-    check_prefill_results(arguments, out, lse, params);
+  template <void (*kOp)(StableIValue*)>
+  static void boxed(StableIValue* stack, uint64_t, uint64_t) {
+    const DefaultFloatingPointMode mode;
+    kOp(stack);
+  }
+
+  static void run_prefill(const PrefillArguments& arguments, const Tensor& out, const PrefillParams& params) {
     if (Backend::wants_validation(arguments.q)) validate_on_host(arguments, params);
     if (params.batch.rows > 0) Backend::prefill(params, arguments.q, out);
   }
@@ -38,37 +44,42 @@ class Ops {
     stack[1] = torch::stable::detail::from(lse);
   }
 
-  static void batch_prefill(StableIValue* stack, uint64_t, uint64_t) {
+  static void batch_prefill(StableIValue* stack) {
     const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
-    const PrefillParams params = check_prefill(arguments, Backend::kDevice);
+    PrefillParams params = check_prefill(arguments, Backend::kDevice);
     const int64_t rows = params.batch.rows, heads = params.heads;
     const Tensor out =
         Backend::empty(arguments.q, {rows, heads, params.out.channels}, scalar_type_of(params.out.type));
     const Tensor lse = Backend::empty(arguments.q, {heads, rows}, ScalarType::Float);
-    run_prefill(arguments, out, lse, params);
+    check_prefill_results(arguments, out, lse, params);
+    run_prefill(arguments, out, params);
     return_results(stack, out, lse);
   }
 
-  static void batch_prefill_out(StableIValue* stack, uint64_t, uint64_t) {
+  static void batch_prefill_out(StableIValue* stack) {
     const PrefillArguments arguments = take_prefill_arguments(stack, stack + 7);
     const auto out = take<Tensor>(stack[5]);
     const auto lse = take<OptionalTensor>(stack[6]);
-    run_prefill(arguments, out, lse, check_prefill(arguments, Backend::kDevice));
+    PrefillParams params = check_prefill(arguments, Backend::kDevice);
+    check_prefill_results(arguments, out, lse, params);
+    check_overlaps(arguments, out, lse, params);
+    run_prefill(arguments, out, params);
   }
 
-  static void validate(StableIValue* stack, uint64_t, uint64_t) {
+  static void validate(StableIValue* stack) {
     const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
     validate_on_host(arguments, check_prefill(arguments, Backend::kDevice));
   }
 
-  static void append_kv(StableIValue* stack, uint64_t, uint64_t) {
+  static void append_kv(StableIValue* stack) {
     const AppendArguments arguments = take_append_arguments(stack);
     const AppendParams params = check_append(arguments, Backend::kDevice);
+    check_overlaps(arguments, params, Backend::kDevice);
     if (Backend::wants_validation(arguments.k)) validate_on_host(arguments, params);
     if (params.rows > 0) Backend::append(params, arguments.k);
   }
 
-  static void merge_states(StableIValue* stack, uint64_t, uint64_t) {
+  static void merge_states(StableIValue* stack) {
     const auto outs = take<Tensor>(stack[0]), lses = take<Tensor>(stack[1]);
     MergeParams params = check_merge(outs, lses);
     const Tensor out =

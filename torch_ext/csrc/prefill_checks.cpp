@@ -135,19 +135,6 @@ void check_score_tensors(const PrefillArguments& arguments, const Argument& q, P
   }
 }
 
-// Indices are checked before they are used, so a result must not be able to change them in between.
-void require_apart_from_indices(const Argument& result, const PrefillArguments& arguments) {
-  const std::pair<const char*, OptionalTensor> indices[] = {
-      {"cu_seqlens_q", arguments.cu_seqlens_q}, {"page_table", arguments.page_table},
-      {"seqlens_k", arguments.seqlens_k},       {"kv_indptr", arguments.kv_indptr},
-      {"q_offsets", arguments.q_offsets},       {"kv_last_page_lens", arguments.kv_last_page_lens},
-      {"mask_indptr", arguments.mask_indptr}};
-  for (const auto& [name, tensor] : indices) {
-    FMHA_REQUIRE(!tensor || !result.overlaps({name, *tensor}), result.name(), " must not share memory with ",
-                 name);
-  }
-}
-
 }  // namespace
 
 PrefillParams check_prefill(const PrefillArguments& arguments, DeviceKind device) {
@@ -186,14 +173,10 @@ void check_prefill_results(const PrefillArguments& arguments, const Tensor& out_
                                            : out.require_dtype({params.q.type});
   out.require_device_of(q);
   out.require_shape({params.batch.rows, params.heads, params.cache.v.channels}, "[T, Hq, Dv]");
-  out.require_distinct_elements();
-  require_apart_from_indices(out, arguments);
   params.out = out.as_rows(type);
   if (lse_tensor) {
     const Argument lse = float_argument("lse", *lse_tensor, q);
     lse.require_shape({params.heads, params.batch.rows}, "[Hq, T]");
-    lse.require_distinct_elements();
-    require_apart_from_indices(lse, arguments);
     params.lse = lse.as_lse();
   }
 }

@@ -7,6 +7,8 @@
 #include <atomic>
 #include <exception>
 
+#include "floating_point_mode.h"
+
 namespace fmha::cpu {
 namespace {
 
@@ -28,6 +30,7 @@ void for_each_in_parallel(int64_t count, const std::function<void(int64_t)>& wor
   std::atomic<bool> failed{false};
   std::exception_ptr error;
   torch::stable::parallel_for(0, workers, 1, [&](int64_t, int64_t) {
+    const DefaultFloatingPointMode mode;
     try {
       for (int64_t i = next++; i < count && !failed; i = next++) work(i);
     } catch (...) {

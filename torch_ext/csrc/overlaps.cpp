@@ -1,0 +1,151 @@
+#include "overlaps.h"
+
+#include <tuple>
+
+#include "core/append_kv.h"
+#include "error.h"
+#include "footprint.h"
+
+namespace fmha {
+namespace {
+
+// An argument that may be absent.
+struct Named {
+  const char* name;
+  const Tensor* tensor;
+
+  Named(const char* name, const Tensor& tensor) : name(name), tensor(&tensor) {}
+  Named(const char* name, const OptionalTensor& tensor) : name(name), tensor(tensor ? &*tensor : nullptr) {}
+};
+
+Footprint footprint_of(const Tensor& tensor) {
+  const int64_t element_bytes = tensor.element_size();
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  Footprint footprint(tensor.data_ptr(), element_bytes);
+  for (size_t dim = 0; dim < sizes.size(); ++dim) footprint.repeat(sizes[dim], strides[dim] * element_bytes);
+  return footprint;
+}
+
+class Written {
+ public:
+  Written(const char* name, const Tensor& tensor) : name_(name), footprint_(footprint_of(tensor)) {
+    FMHA_REQUIRE(!footprint_.overlaps_itself(), name,
+                 " is written, so its elements must not share memory, got ",
+                 Argument(name, tensor).placement(), " for shape ", Argument(name, tensor).shape());
+  }
+
+  bool overlaps(Named other) const {
+    return other.tensor && footprint_.overlaps(footprint_of(*other.tensor));
+  }
+
+  void require_apart_from(std::initializer_list<Named> others) const {
+    for (const Named& other : others) {
+      FMHA_REQUIRE(!overlaps(other), name_, " is written, so it must not share memory with ", other.name);
+    }
+  }
+
+ private:
+  const char* name_;
+  Footprint footprint_;
+};
+
+void require_apart_from_all_but_q(const Written& result, const PrefillArguments& arguments) {
+  result.require_apart_from({{"k_cache", arguments.k_cache},
+                             {"v_cache", arguments.v_cache},
+                             {"cu_seqlens_q", arguments.cu_seqlens_q},
+                             {"page_table", arguments.page_table},
+                             {"seqlens_k", arguments.seqlens_k},
+                             {"kv_indptr", arguments.kv_indptr},
+                             {"kv_last_page_lens", arguments.kv_last_page_lens},
+                             {"q_offsets", arguments.q_offsets},
+                             {"sink_logits", arguments.sink_logits},
+                             {"alibi_slopes", arguments.alibi_slopes},
+                             {"custom_mask", arguments.custom_mask},
+                             {"mask_indptr", arguments.mask_indptr},
+                             {"q_descale", arguments.q_descale},
+                             {"k_descale", arguments.k_descale},
+                             {"v_descale", arguments.v_descale}});
+}
+
+int64_t row_bytes(const RowsView& view) { return view.channels * element_size(view.type); }
+auto placement(const RowsView& view) { return std::tie(view.data, view.row_stride, view.head_stride); }
+
+// Kernels read the q of a row and head before they write its result, but others' at any time.
+bool covers_only_its_own_q(const PrefillParams& params) {
+  const RowsView &q = params.q, &out = params.out;
+  const char *q_row = static_cast<const char*>(q.data), *out_row = static_cast<const char*>(out.data);
+  const char *first = smaller(q_row, out_row), *end = larger(q_row + row_bytes(q), out_row + row_bytes(out));
+  return q.row_stride == out.row_stride && q.head_stride == out.head_stride &&
+         !Footprint(first, end - first)
+              .repeat(params.heads, q.head_stride)
+              .repeat(params.batch.rows, q.row_stride)
+              .overlaps_itself();
+}
+
+// As where V is K, or its first channels.
+bool writes_the_same_values_twice(const AppendParams& params) {
+  const auto of_cache = [](const CacheView& view) {
+    return std::tie(view.data, view.page_stride, view.token_stride, view.head_stride);
+  };
+  const auto of_descale = [](const DescaleView& view) {
+    return std::tie(view.data, view.page_stride, view.token_stride, view.head_stride);
+  };
+  const PagedCache& cache = params.cache;
+  return cache.k.is_linear() && of_cache(cache.k) == of_cache(cache.v) &&
+         of_descale(cache.k_descale) == of_descale(cache.v_descale) &&
+         placement(params.k) == placement(params.v);
+}
+
+void require_outside_written_slots(Named source, const char* cache_name, const CacheView& view,
+                                   const AppendParams& params) {
+  const Footprint read = footprint_of(*source.tensor);
+  const int64_t page_size = params.cache.page_size.value();
+  for (int row = 0; row < params.rows; ++row) {
+    const int64_t slot = params.slots.at<HostAddress>(row);
+    if (!slot_in_pool(params.cache, slot)) continue;
+    Footprint written(
+        static_cast<const char*>(view.data) + view.slot_offset(slot / page_size, slot % page_size, 0),
+        element_size(view.type) << view.channel_shift);
+    written.repeat(view.channels >> view.channel_shift, view.channel_stride)
+        .repeat(params.cache.heads, view.head_stride);
+    FMHA_REQUIRE(!written.overlaps(read), "slot ", slot, " of ", cache_name,
+                 " is written, so it must not share memory with ", source.name);
+  }
+}
+
+}  // namespace
+
+void check_overlaps(const PrefillArguments& arguments, const Tensor& out_tensor,
+                    const OptionalTensor& lse_tensor, const PrefillParams& params) {
+  const Written out("out", out_tensor);
+  require_apart_from_all_but_q(out, arguments);
+  FMHA_REQUIRE(!out.overlaps({"q", arguments.q}) || covers_only_its_own_q(params),
+               "out may share memory with q only row for row and head for head, got ",
+               Argument("out", out_tensor).placement(), " for out, and ",
+               Argument("q", arguments.q).placement(), " for q");
+  if (!lse_tensor) return;
+  const Written lse("lse", *lse_tensor);
+  lse.require_apart_from({{"out", out_tensor}, {"q", arguments.q}});
+  require_apart_from_all_but_q(lse, arguments);
+}
+
+void check_overlaps(const AppendArguments& arguments, const AppendParams& params, DeviceKind device) {
+  const auto check_cache = [&](const char* name, const Tensor& tensor, const CacheView& view) {
+    const Written cache(name, tensor);
+    cache.require_apart_from(
+        {{"slots", arguments.slots}, {"k_descale", arguments.k_descale}, {"v_descale", arguments.v_descale}});
+    for (const Named source : {Named("k", arguments.k), Named("v", arguments.v)}) {
+      if (device == DeviceKind::gpu) {
+        cache.require_apart_from({source});  // the slots cannot be seen without a wait
+      } else if (cache.overlaps(source)) {
+        require_outside_written_slots(source, name, view, params);
+      }
+    }
+    return cache;
+  };
+  const Written k_cache = check_cache("k_cache", arguments.k_cache, params.cache.k);
+  check_cache("v_cache", arguments.v_cache, params.cache.v);
+  if (!writes_the_same_values_twice(params)) k_cache.require_apart_from({{"v_cache", arguments.v_cache}});
+}
+
+}  // namespace fmha

@@ -1,0 +1,16 @@
+// What an op writes must not share memory with itself, or with any other argument. These raise if it does.
+// The arguments have passed their other checks.
+#pragma once
+
+#include "checks.h"
+
+namespace fmha {
+
+// `out` may take q's place, row for row.
+void check_overlaps(const PrefillArguments& arguments, const Tensor& out, const OptionalTensor& lse,
+                    const PrefillParams& params);
+
+// The two caches may be one if k and v are. On the CPU, k and v may lie in slots that are not written.
+void check_overlaps(const AppendArguments& arguments, const AppendParams& params, DeviceKind device);
+
+}  // namespace fmha
