@@ -140,6 +140,45 @@ def test_scratch_does_not_grow_with_the_context():
     assert int(child.stdout) < 2**21 // 1024  # less than a byte a key
 
 
+MANY_REQUESTS = """
+import re, torch, fmha
+
+def kib(field):
+    with open("/proc/self/status") as status:
+        return int(re.search(rf"{field}:\\s*(\\d+)", status.read())[1])
+
+requests = 2**20
+q, out = torch.zeros(requests + 2, 1, 8), torch.full((requests + 2, 1, 8), -1.0)
+starts = torch.arange(requests + 1)
+values = torch.arange(1.0, requests + 1).view(-1, 1, 1).repeat(1, 1, 8)
+arguments = (q, values, values, starts + 1, starts, out, None)
+with open("/proc/self/clear_refs", "w") as peak:
+    peak.write("5")
+before = kib("VmRSS")
+fmha.batch_prefill_out(*arguments, kv_indptr=starts)
+print(kib("VmHWM") - before)
+assert torch.equal(out[1:-1], values) and not out[[0, -1]].any()
+"""
+
+
+def test_scratch_does_not_grow_with_the_requests():
+    child = run_python("-c", MANY_REQUESTS)
+    assert child.returncode == 0, child.stderr
+    assert int(child.stdout) < 16 * 1024
+
+
+def test_an_error_of_the_allocator_keeps_its_cause():
+    program = """
+import resource, torch, fmha
+resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))
+fmha.merge_states(torch.zeros(256).expand(1, 2**31 - 1, 1, 256), torch.zeros(()).expand(1, 1, 2**31 - 1))
+"""
+    error = run_python("-c", program).stderr
+    assert "fmha: torch could not allocate" in error.splitlines()[-1]
+    # Before 2.13 torch logs the cause and keeps it from extensions.
+    assert "can't allocate memory" in (error.splitlines()[-1] if torch.__version__ >= "2.13" else error)
+
+
 def limit(name):
     """The value of a constant in limits.h, so that these tests follow the header."""
     text = re.search(rf"{name} = (.*?);", (ROOT / "hip/core/limits.h").read_text())[1]

@@ -2,8 +2,20 @@
 
 #include "error.h"
 
+// Null before torch 2.13, which logs the message instead.
+extern "C" __attribute__((weak, visibility("default"))) const char*
+torch_exception_get_what_without_backtrace();
+
 namespace fmha {
 namespace {
+
+// The stable ABI turns torch's exceptions into a bare status.
+std::string cause_of_failure() {
+  if (!torch_exception_get_what_without_backtrace)
+    return "its log has the cause, such as being out of memory";
+  const std::string message = torch_exception_get_what_without_backtrace();
+  return message.substr(0, message.find('\n'));
+}
 
 Tensor empty(const std::vector<int64_t>& sizes, ScalarType type, int32_t device_type, int32_t device_index) {
   std::vector<int64_t> strides(sizes.size(), 1);
@@ -13,8 +25,8 @@ Tensor empty(const std::vector<int64_t>& sizes, ScalarType type, int32_t device_
   AtenTensorHandle handle = nullptr;
   const auto error = aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
                                               device_index, &handle);
-  FMHA_REQUIRE(error == AOTI_TORCH_SUCCESS, "out of memory: torch could not allocate a tensor of ",
-               sizes[0] * strides[0], " elements");
+  FMHA_REQUIRE(error == AOTI_TORCH_SUCCESS, "torch could not allocate a tensor of ", sizes[0] * strides[0],
+               " elements: ", cause_of_failure());
   return Tensor(handle);
 }
 
@@ -27,7 +39,7 @@ Tensor empty_on_device_of(const Tensor& other, const std::vector<int64_t>& sizes
 
 void copy_into(const Tensor& destination, const Tensor& source) {
   const auto error = aoti_torch_copy_(destination.get(), source.get(), /*non_blocking=*/0);
-  FMHA_REQUIRE(error == AOTI_TORCH_SUCCESS, "torch could not copy a tensor");
+  FMHA_REQUIRE(error == AOTI_TORCH_SUCCESS, "torch could not copy a tensor: ", cause_of_failure());
 }
 
 Tensor on_host(const Tensor& tensor) {

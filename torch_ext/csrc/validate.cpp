@@ -19,6 +19,9 @@ void raise_fault(const PrefillParams& params, const Request& request) {
   switch (request.fault) {
     case Fault::none:
       return;
+    case Fault::rows:
+      fail("request ", index, ": cu_seqlens_q gives it rows ", at(batch.cu_seqlens_q, index), " to ",
+           at(batch.cu_seqlens_q, index + 1), ", out of order or outside 0..", batch.rows);
     case Fault::kv_indptr:
       fail("request ", index, ": kv_indptr holds ", value, ", out of order or outside 0..",
            batch.table_entries, " (the request's entries are ", at(batch.kv_indptr, index), " to ",
@@ -62,11 +65,6 @@ void validate_metadata(const PrefillParams& params) {
   if (batch.requests == 0) {
     const int64_t only = at(batch.cu_seqlens_q, 0);
     FMHA_REQUIRE(0 <= only && only <= batch.rows, "cu_seqlens_q holds ", only, ", outside 0..", batch.rows);
-  }
-  for (int index = 0; index < batch.requests; ++index) {
-    FMHA_REQUIRE(has_valid_rows<HostAddress>(batch, index), "request ", index,
-                 ": cu_seqlens_q gives it rows ", at(batch.cu_seqlens_q, index), " to ",
-                 at(batch.cu_seqlens_q, index + 1), ", out of order or outside 0..", batch.rows);
   }
   for (int index = 0; index < batch.requests; ++index) {
     const Request request = read_request<HostAddress>(params, index);

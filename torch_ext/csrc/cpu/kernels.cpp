@@ -1,12 +1,14 @@
 #include "cpu/kernels.h"
 
 #include <cstring>
+#include <new>
 
 #include "core/append_kv.h"
 #include "core/merge_states.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/plan.h"
 #include "cpu/threads.h"
+#include "error.h"
 
 namespace fmha::cpu {
 namespace {
@@ -19,6 +21,13 @@ void write_padding(const PrefillParams& params, Range rows) {
       if (params.lse.data) store(params.lse.at<HostAddress>(row, head), -kInfinity);
     }
   }
+}
+
+void run(const PrefillParams& params, const Kernel& kernel, const Plan& plan) {
+  for_each_in_parallel(plan.tasks.size(), [&](int64_t index) {
+    const Task& task = plan.tasks[index];
+    kernel.run(params, task, MaxPageTableIdx::of(task.request.kv_len, params.cache.page_size));
+  });
 }
 
 bool is_plain_copy(const RowsView& source, const CacheView& cache, const DescaleView& descale) {
@@ -47,15 +56,15 @@ void append_row(const AppendParams& params, int row, int head) {
 
 void prefill(const PrefillParams& params) {
   const Kernel& kernel = *instruction_set().kernel;
-  const Plan plan = make_plan(params, kernel.panel_rows, thread_count());
-  for_each_in_parallel(plan.tasks.size(), [&](int64_t index) {
-    const Task& task = plan.tasks[index];
-    kernel.run(params, task, MaxPageTableIdx::of(task.request.kv_len, params.cache.page_size));
-  });
-
-  const BatchLayout& batch = params.batch;
-  write_padding(params, {0, int(batch.cu_seqlens_q.at<HostAddress>(0))});
-  write_padding(params, {int(batch.cu_seqlens_q.at<HostAddress>(batch.requests)), batch.rows});
+  RequestReader reader(params);
+  try {
+    while (!reader.is_done())
+      run(params, kernel, make_plan(params, reader, kernel.panel_rows, thread_count()));
+  } catch (const std::bad_alloc&) {
+    fail("out of memory for the CPU kernel's scratch");
+  }
+  write_padding(params, {0, reader.rows().begin});
+  write_padding(params, {reader.rows().end, params.batch.rows});
 }
 
 // Threads take whole heads, so that of two rows with one slot the later always wins.

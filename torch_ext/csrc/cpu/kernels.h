@@ -1,4 +1,5 @@
-// The CPU kernels. Their parameters and the values in their index tensors have been checked.
+// The CPU kernels. Their parameters have been checked. So have the values in their index tensors, but another
+// thread may have changed those since.
 #pragma once
 
 #include <string>

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kTasksPerThread = 4;
 constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split keys
+constexpr int kPanelsPerPlan = 1 << 14;   // and that of the tasks
 constexpr int kMinKeysPerAutomaticPart = 256;
 constexpr int kMostRowsOfSmallTile = 48;
 
@@ -27,13 +28,16 @@ Range nth_part(Range range, int64_t part, int parts) {
 
 class Planner {
  public:
-  Planner(const PrefillParams& params, int panel_rows, int threads)
+  Planner(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads)
       : params_(params), panel_rows_(panel_rows), spare_parts_(kSplitPartsPerThread * threads) {
     std::vector<Task> requests;
     double total = 0;
-    for (int index = 0; index < params.batch.requests; ++index) {
-      const Request request = read_request<HostAddress>(params, index);
-      if (request.q_len > 0) total += cost(requests.emplace_back(whole(request)));
+    for (int64_t panels = 0; panels < kPanelsPerPlan && !reader.is_done();) {
+      const Request request = reader.next();
+      if (request.q_len == 0) continue;
+      const Task& task = requests.emplace_back(whole(request));
+      total += cost(task);
+      panels += int64_t{panels_in(task)} * task.kv_heads.size();
     }
     fair_cost_ = threads == 1 ? total : std::max(total / (threads * kTasksPerThread), kMinCostOfTask);
     for (const Task& request : requests) cut_rows(request);
@@ -118,8 +122,8 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(const PrefillParams& params, int panel_rows, int threads) {
-  return Planner(params, panel_rows, threads).finish();
+Plan make_plan(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads) {
+  return Planner(params, reader, panel_rows, threads).finish();
 }
 
 }  // namespace fmha::cpu

@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "cpu/request_reader.h"
 #include "cpu/task.h"
 
 namespace fmha::cpu {
@@ -12,7 +13,8 @@ struct Plan {
   std::deque<SplitResults> splits;  // a deque, because tasks point into it
 };
 
-// Only a cut through the keys changes a result's bits, and `num_splits` = 1 forbids it.
-Plan make_plan(const PrefillParams& params, int panel_rows, int threads);
+// Plans the next requests: all of them, unless there are thousands. Only a cut through the keys changes a
+// result's bits, and `num_splits` = 1 forbids it.
+Plan make_plan(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads);
 
 }  // namespace fmha::cpu

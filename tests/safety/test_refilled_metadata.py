@@ -1,0 +1,105 @@
+"""Another thread refills an index tensor during a CPU call: any values or an error, but no stray access."""
+
+import sys
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+
+import fmha
+from fmha.testing import make_batch
+from tests.helpers import run_python
+
+# So many that the call spends long between validating a request and running it.
+REQUESTS = 20_000
+FORMS = {
+    "cu_seqlens_q": {},
+    "page_table": {},
+    "seqlens_k": {},
+    "q_offsets": {},
+    "mask_indptr": {},
+    "kv_indptr": dict(table="csr"),
+    "kv_last_page_lens": dict(table="csr"),
+}
+SENTINEL = 7.0
+
+
+@contextmanager
+def refilled(tensor):
+    """Its last entries swing between their own values and wild ones."""
+    tail = tensor[-50:]
+    good, done = tail.clone(), threading.Event()
+    wild = [good * 4, good + 2**24, -good - 1, torch.full_like(good, 2**31 - 1)]
+
+    def refill():
+        while not done.is_set():
+            for values in wild:
+                tail.copy_(values)
+                tail.copy_(good)
+
+    thread = threading.Thread(target=refill)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def with_margins(*shape, dtype):
+    whole = torch.full((9, *shape), SENTINEL, dtype=dtype)
+    return whole[4], whole[:4], whole[5:]
+
+
+def many_requests(table="block"):
+    """Each has one row and two keys, on the one page."""
+    one = make_batch([1], [2], heads=1, head_dim=8, page_size=2, causal=True)
+    counts = torch.arange(REQUESTS + 1).int()
+    twos, pages = torch.full((REQUESTS,), 2).int(), one.page_table.expand(REQUESTS, 1).contiguous()
+    lengths = dict(page_table=pages, seqlens_k=twos)
+    if table == "csr":
+        lengths = dict(
+            page_table=pages[:, 0], seqlens_k=None, kv_indptr=counts.clone(), kv_last_page_lens=twos
+        )
+    mask = dict(custom_mask=torch.ones(2 * REQUESTS, dtype=torch.bool), mask_indptr=2 * counts)
+    q = one.q.expand(REQUESTS, 1, 8)
+    return one.replace(q=q, cu_seqlens_q=counts, q_offsets=twos - 1, **lengths, **mask)
+
+
+def race_attention(name):
+    batch = many_requests(**FORMS[name])
+    out, *out_margins = with_margins(REQUESTS, 1, 8, dtype=batch.q.dtype)
+    lse, *lse_margins = with_margins(1, REQUESTS, dtype=torch.float32)
+    with refilled(batch.options[name] if name in batch.options else getattr(batch, name)):
+        for _ in range(40):
+            with suppress(RuntimeError):
+                fmha.batch_prefill_out(*batch.args, out, lse, **batch.options)
+    assert (out != SENTINEL).any(), "no call got past validation"
+    assert all((margin == SENTINEL).all() for margin in (*out_margins, *lse_margins))
+
+
+def race_append():
+    (k_cache, *k_margins), (v_cache, *v_margins) = (
+        with_margins(REQUESTS, 1, 8, dtype=torch.half) for _ in "kv"
+    )
+    new, slots = torch.ones_like(k_cache), torch.arange(REQUESTS)
+    with refilled(slots):
+        for descale in [None, torch.ones(1)] * 20:
+            with suppress(RuntimeError):
+                fmha.append_kv(new, new, k_cache, v_cache, slots, k_descale=descale)
+    assert (k_cache == 1).any(), "no call got past validation"
+    assert all((margin == SENTINEL).all() for margin in (*k_margins, *v_margins))
+
+
+@pytest.mark.parametrize("names", [list(FORMS), ["slots"]], ids=["attention", "append_kv"])
+def test_nothing_outside_the_arguments_is_touched(names):
+    child = run_python("-m", __name__, *names)
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for name in sys.argv[1:]:
+        print(name, flush=True)
+        race_append() if name == "slots" else race_attention(name)
