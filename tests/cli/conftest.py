@@ -5,6 +5,21 @@ import pytest
 
 from fmha.cli import main
 from tests.cli.samples import Samples
+from tests.helpers import run_python
+
+_CAPPED = """
+import resource, sys, torch
+import fmha.cli.inspect, fmha.testing
+torch.set_num_threads(1)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + int(sys.argv[1]), -1))
+sys.exit(fmha.cli.main(sys.argv[2:]))
+"""
+
+
+def run_with_little_memory(spare_bytes, *args):
+    """Runs the `fmha` command in a process that may map only so much more than its imports take."""
+    return run_python("-c", _CAPPED, spare_bytes, *args)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -8,6 +9,7 @@ import torch
 
 import fmha
 from fmha.testing import make_batch, save_case
+from tests.cli.conftest import run_with_little_memory
 from tests.helpers import ROOT
 
 VERSION_1 = ROOT / "tests" / "cases" / "version-1.safetensors"
@@ -92,3 +94,48 @@ def test_module_and_script_are_one_program(cli, tmp_path):
     command = [sys.executable, "-m", "fmha", "replay", "--show", VERSION_1]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, cli("replay", "--show", VERSION_1).out)
+
+
+def test_nothing_is_imported_from_the_working_directory(tmp_path):
+    for module in ("random", "torch", "safetensors"):
+        (tmp_path / f"{module}.py").write_text(f"raise SystemExit('{module}.py ran')")
+    command = [sys.executable, "-m", "fmha", "replay", VERSION_1]  # and so in its child too
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+def test_a_nan_in_a_live_slot_is_not_the_ops_fault(cli, path, cache):
+    batch = make_batch([200, 3], [200, 20], heads=1, causal=True)
+    getattr(batch, cache)[batch.page_table[0, 9], 5, 0, 0] = torch.nan
+    save_case(path, *batch.args, **batch.options)
+    assert cli("replay", path, "--in-process").out.endswith("matches the reference\n")
+
+
+def test_a_row_that_is_ten_percent_off_differs(cli, path, monkeypatch):
+    batch = make_batch([70, 1], [70, 8192], heads=1, dtype=torch.bfloat16, causal=True)
+    save_case(path, *batch.args, **batch.options)
+    out, lse = fmha.batch_prefill(*batch.args, **batch.options)
+    out[70] *= 1.1
+    monkeypatch.setattr(fmha, "batch_prefill", lambda *args, **options: (out, lse))
+    assert "(row, head, channel) = (70, 0" in cli("replay", path, "--in-process").out
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [(MemoryError(), "out of memory"), (RuntimeError("CUDA error:\nno driver"), "CUDA error: no driver")],
+)
+def test_a_failure_of_the_reference_gives_its_cause(cli, monkeypatch, error, cause):
+    monkeypatch.setattr("fmha.testing.assert_close", mock.Mock(side_effect=error))
+    assert cli("replay", VERSION_1, "--in-process").error == f"fmha replay: {cause}"
+
+
+@pytest.mark.slow
+def test_memory_stays_near_the_size_of_the_case(path):
+    size = 128 << 20
+    batch = make_batch([1], [32768], heads=32, kv_heads=8, head_dim=128)
+    save_case(path, *batch.args, **batch.options)
+    assert run_with_little_memory(4 * size, "replay", "--in-process", path).returncode == 0
+    done = run_with_little_memory(size // 2, "replay", "--in-process", path)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "memory" in line) == (2, True)

@@ -2,6 +2,9 @@
 
 import os
 
+from fmha import _safe_path  # noqa: F401
+
+# isort: split
 from fmha import _autograd, _functionalize, _library, _tracing
 from fmha.ops import append_kv, batch_prefill, batch_prefill_out, merge_states, validate
 

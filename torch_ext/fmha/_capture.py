@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fmha._errors import one_line
 from fmha.testing.cases import save_case
 
 DEFAULT_KEEP = 4
@@ -46,7 +47,7 @@ class _Recorder:
                 if len(self._kept) > self._keep:
                     self._kept.popleft().unlink(missing_ok=True)
             except Exception as error:  # a full disk must not take the server down
-                cause = error.strerror if isinstance(error, OSError) else error
+                cause = getattr(error, "strerror", None) or one_line(error)  # the same for every call
                 warnings.warn(
                     f"FMHA_CAPTURE could not save a call in {self._directory}: {cause}", stacklevel=1
                 )

@@ -11,11 +11,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import fmha
+from fmha._errors import one_line
 
 if TYPE_CHECKING:
     from fmha.testing.cases import Case
 
 _SHOWN_VALUES = 12
+# Python would look in the working directory first, where a case may have come with other files.
+_CHILD = """
+import sys
+sys.path = [*filter(None, sys.path), sys.argv.pop(1)]
+from fmha.cli import main
+sys.exit(main())
+"""
 
 
 def add_parser(subparsers: Any) -> None:
@@ -31,29 +39,27 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fmha.testing import load_case
+    from fmha.testing.cases import load_case, read_header
 
-    case = load_case(args.file)
     if args.show:
-        _show(case)
+        _show(load_case(args.file))
         return 0
-    device = _choose_device(args.device, case)
+    device = _choose_device(args.device, read_header(args.file).device)
     if not args.in_process:
         return _replay_in_child(args.file, device)
-    failure = _check(case, load_case(args.file, device))
+    failure = _check(args.file, device)
     print(f"{args.file} on {device}: {failure or 'matches the reference'}")
     return 1 if failure else 0
 
 
-def _choose_device(asked: str | None, case: "Case") -> str:
+def _choose_device(asked: str | None, saved_device: str) -> str:
     gpus = torch.cuda.device_count()
     if asked is None:
-        if case.saved_device != "cpu" and not gpus:
+        if saved_device != "cpu" and not gpus:
             print(
-                f"The call ran on {case.saved_device}, but there is no GPU here: using the CPU.",
-                file=sys.stderr,
+                f"The call ran on {saved_device}, but there is no GPU here: using the CPU.", file=sys.stderr
             )
-        return "cuda" if gpus and case.saved_device != "cpu" else "cpu"
+        return "cuda" if gpus and saved_device != "cpu" else "cpu"
     present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if asked not in present:
         raise ValueError(f"no device {asked!r} here; there is {', '.join(present)}")
@@ -62,7 +68,8 @@ def _choose_device(asked: str | None, case: "Case") -> str:
 
 def _replay_in_child(path: Path, device: str) -> int:
     """A fault kills the process that has it, so another one must be left to say so."""
-    command = [sys.executable, "-m", "fmha", "replay", "--in-process", "--device", device, "--", str(path)]
+    command = [sys.executable, "-c", _CHILD, str(Path(fmha.__file__).parents[1])]
+    command += ["replay", "--in-process", "--device", device, "--", str(path)]
     environment = {name: value for name, value in os.environ.items() if name != "FMHA_CAPTURE"}
     status = subprocess.run(command, env=environment).returncode
     if status >= 0:
@@ -71,21 +78,23 @@ def _replay_in_child(path: Path, device: str) -> int:
     return 1
 
 
-def _check(pristine: "Case", case: "Case") -> str | None:
-    """What went wrong, if anything. The reference reads its own copy, which no stray write can reach."""
-    from fmha.testing import assert_close
+def _check(path: Path, device: str) -> str | None:
+    """What went wrong, if anything."""
+    from fmha.testing import assert_close, load_case
 
-    args, options = pristine.batch.args, pristine.batch.options
-    stage = "bad arguments"
+    case, stage = load_case(path, device), "bad arguments"
     try:
-        fmha.validate(*args, **options)
+        fmha.validate(*case.batch.args, **case.batch.options)
         stage = "the call failed"
         out, lse = case.run(fmha)
         result = out.cpu(), None if lse is None else lse.cpu()  # a GPU's fault surfaces here
     except RuntimeError as error:
-        return f"{stage}: {str(error).splitlines()[0]}"
+        return f"{stage}: {one_line(error)}"
+    # The reference reads its own copy, which no stray write has reached. One is in memory at a time.
+    del case
+    pristine = load_case(path).batch
     try:
-        assert_close(result, *args, **options)
+        assert_close(result, *pristine.args, **pristine.options)
     except AssertionError as error:
         return f"differs from the reference: {error}"
     return None

@@ -5,7 +5,8 @@ Nothing here checks that the call is legal: the illegal ones are those most wort
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +16,8 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from fmha._errors import one_line
 
 from . import placement
 from .batch import Batch
@@ -78,6 +81,18 @@ def load_case(path: str | os.PathLike[str], device: torch.device | str = "cpu") 
 
     Raises ValueError, naming the file, if it is not a sound case.
     """
+    with _open_case(path) as (header, file):
+        stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return _rebuild(header, stored, torch.device(device))
+
+
+def read_header(path: str | os.PathLike[str]) -> Header:
+    with _open_case(path) as (header, _):
+        return header
+
+
+@contextmanager
+def _open_case(path: str | os.PathLike[str]) -> Iterator[tuple[Header, Any]]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{os.fspath(path)}: not a regular file")
     with open(path, "rb"):  # for its error, which names the file and the cause
@@ -87,9 +102,7 @@ def load_case(path: str | os.PathLike[str], device: torch.device | str = "cpu") 
             metadata = file.metadata() or {}
             if KEY not in metadata:
                 raise ValueError("a safetensors file, but not an fmha case")
-            header = Header.from_json(metadata[KEY])
-            stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return _rebuild(header, stored, torch.device(device))
+            yield Header.from_json(metadata[KEY]), file
     except safetensors.SafetensorError as error:
         raise ValueError(f"{os.fspath(path)}: cut, corrupt or not a safetensors file ({error})") from None
     except ValueError as error:
@@ -191,8 +204,7 @@ def _rebuild(header: Header, stored: dict[str, Tensor], device: torch.device) ->
     try:
         tensors = placement.allocate(header.placements, device)
     except (OSError, OverflowError, RuntimeError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"cannot allocate its tensors on {device} ({cause})") from None
+        raise ValueError(f"cannot allocate its tensors on {device} ({one_line(error)})") from None
 
     # Outputs come first, in case the caller let one overlap an input. No legal one outgrows q 32 times
     # (heads of 256 against 8), and filling one that a corrupt header describes could exhaust the memory.
