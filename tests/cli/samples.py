@@ -121,6 +121,10 @@ class Samples:
         ]
         run_tool("llvm-offload-binary", "-o", path, *images)
 
+    @_made_once
+    def archive(self, path, archive_format):
+        run_tool("llvm-ar", "rc", f"--format={archive_format}", path, self.hip_object())
+
     def _clang(self, path, targets, *flags):
         flags = ["-x", "hip", "-O2", "-fPIC", "-nogpulib", "-nogpuinc", *flags]
         flags += [f"--offload-arch={target}" for target in targets]

@@ -10,6 +10,8 @@ import pytest
 import zstandard
 
 from fmha.code_objects import FormatError, read_code_objects
+from tests.cli.conftest import run_with_little_memory
+from tests.cli.samples import run_tool
 
 FILES = {
     "cubin": lambda samples: samples.cubin("sm_90a"),
@@ -21,6 +23,8 @@ FILES = {
     "bundle-zstd": lambda samples: samples.bundle(3),
     "package": lambda samples: samples.package(),
     "object": lambda samples: samples.hip_object(),
+    "archive": lambda samples: samples.archive("gnu"),
+    "archive-bsd": lambda samples: samples.archive("bsd"),
 }
 
 
@@ -137,3 +141,16 @@ def test_sections_may_not_all_share_one_long_name(cli, tmp_path):
     section = struct.pack("<4xI16xQQ24x", 3, 64 + 64 * count, len(names))
     (tmp_path / "k").write_bytes(header + section * count + names)
     assert "a section name overlaps many others" in cli("inspect", tmp_path / "k").error
+
+
+def test_a_cut_archive_member_is_named(cli, samples, tmp_path):
+    (tmp_path / "cut.o").write_bytes(samples.hip_object().read_bytes()[:-1])
+    run_tool("llvm-ar", "rcS", "--format=gnu", "lib.a", "cut.o", cwd=tmp_path)
+    assert cli("inspect", tmp_path / "lib.a").error.endswith("in the member cut.o")
+
+
+def test_running_out_of_memory_is_one_line(tmp_path):
+    path, size = tmp_path / "k", 128 << 20
+    path.write_bytes(fatbin(zstandard.compress(bytes(size)), size))
+    done = run_with_little_memory(64 << 20, "inspect", path)
+    assert (done.returncode, done.stderr) == (2, f"fmha inspect: out of memory (while reading {path})\n")

@@ -99,6 +99,29 @@ def test_ptx_comments_strings_and_declarations_hold_no_kernels(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("preamble", "directives"),
+    [
+        ("", '.pragma "nounroll";'),
+        ("", '.pragma "nounroll", "nounroll"; .maxntid 32 .pragma "nounroll";'),
+        ('#line 1 "a{.cu"\n', '\n#line 7 "b;.cu"\n'),
+        ('# 1 "a.cu"\n', ""),
+        ("// a comment\n" * 6000, ""),
+        (f"/*{' ' * 70_000}*/", ""),
+    ],
+    ids=["pragma", "pragmas", "line", "line marker", "comments", "one long comment"],
+)
+def test_ptx_that_ptxas_takes_is_listed(tmp_path, preamble, directives):
+    path = tmp_path / "k.ptx"
+    head = f"{preamble}.version 8.0 .target sm_75 .target sm_80 .address_size 64"
+    path.write_text(
+        f'{head} .file 1 "two\n{{lines" .entry first() {directives} {{ ret; }} .entry second {{ ret; }}'
+    )
+    run_tool("ptxas", "-arch=sm_80", path, "-o", tmp_path / "k.cubin")
+    (code,) = read_code_objects(path)
+    assert (code.target, [kernel.name for kernel in code.kernels]) == ("sm_80", ["first", "second"])
+
+
+@pytest.mark.parametrize(
     ("flags", "kind", "container", "compression"),
     [
         ((), "hsaco", "bundle", None),
@@ -178,6 +201,88 @@ def test_offload_binary_opens_a_fatbin_and_leaves_out_the_host(cli, samples, tmp
         ("sm_90a", "cubin"),
         ("sm_90a", "ptx"),
     ]
+
+
+def offload_binary(version, entries):
+    """Version 2 of LLVM's OffloadBinary.h, from (flags, strings, image). Values have no terminator."""
+    table, rest = b"", b""
+
+    def place(data):
+        nonlocal rest
+        rest += data
+        return 32 + 40 * len(entries) + len(rest) - len(data)
+
+    for flags, strings, image in entries:
+        pairs = [struct.pack("<QQQ", place(key + b"\0"), place(x), len(x)) for key, x in strings.items()]
+        table += struct.pack(
+            "<HHIQQQQ", 1, 4, flags, place(b"".join(pairs)), len(pairs), place(image), len(image)
+        )
+    return b"\x10\xff\x10\xad" + struct.pack("<IQQQ", version, place(b""), 32, len(entries)) + table + rest
+
+
+def test_offload_binary_version_2(cli, tmp_path):
+    path, bitcode = tmp_path / "package", b"BC\xc0\xde"
+    entries = [
+        (1, {b"note": b"metadata only"}, b""),
+        (0, {b"triple": b"amdgcn-amd-amdhsa", b"arch": b"gfx942:xnack-"}, bitcode),
+        (0, {b"arch": b"native", b"triple": b"x86_64-unknown-linux-gnu"}, bitcode),
+        (0, {b"blob": b"\0\xff", b"triple": b"nvptx64-nvidia-cuda", b"arch": b"sm_90a"}, bitcode),
+    ]
+    path.write_bytes(offload_binary(2, entries))
+    assert summary(cli("inspect", path, "--json").objects) == [
+        ("gfx942:xnack-", "bitcode"),
+        ("sm_90a", "bitcode"),
+    ]
+    path.write_bytes(offload_binary(3, entries))
+    assert "unsupported offload binary: version 3" in cli("inspect", path).error
+
+
+@pytest.mark.parametrize("archive_format", ["gnu", "bsd", "darwin"])
+def test_archive_members_are_listed_or_named(cli, samples, tmp_path, archive_format):
+    path, lto, other = tmp_path / "lib.a", samples.hip_object("-flto"), tmp_path / "a name with spaces.obj"
+    other.write_bytes(b"\x64\x86")
+    parts = [lto, samples.hip_object(), samples.ptx("sm_90a"), other]
+    run_tool("llvm-ar", "rc", f"--format={archive_format}", path, *parts)
+    assert [(x["member"], x["target"], x["kind"]) for x in cli("inspect", path, "--json").objects] == [
+        (lto.name, "unknown", "unread"),
+        *(("hip_object", target, "hsaco") for target in AMD_TARGETS),
+        ("ptx-sm_90a", "sm_90a", "ptx"),
+        (other.name, "unknown", "unread"),
+    ]
+    named = f"the member {lto.name} was not read: it is LLVM bitcode"
+    assert named in cli("inspect", path, "--target", "gfx950").out
+    assert named in cli("inspect", path, "--target", "gfx90a").error
+    unpacked = cli("unpack", path, "--output", tmp_path / "out")
+    assert (unpacked.status, len(unpacked.out.splitlines()), named in unpacked.err) == (0, 4, True)
+
+
+@pytest.mark.parametrize("kind", ["bitcode", "thin", "nested", "GCC's LTO", "debug info"])
+def test_what_was_not_read_is_never_no_gpu_code(cli, samples, tmp_path, kind):
+    path, member = tmp_path / "lib.a", tmp_path / "member_with_a_long_name"
+    if kind == "nested":
+        run_tool("llvm-ar", "rc", member, samples.hip_object())
+    elif kind == "GCC's LTO":
+        (tmp_path / "k.c").write_text("int f(void) { return 1; }")
+        run_tool("gcc", "-c", "-flto", tmp_path / "k.c", "-o", member)
+    elif kind == "debug info":
+        run_tool("llvm-objcopy", "--only-keep-debug", samples.hip_object(), member)
+    else:
+        shutil.copy(samples.hip_object(*["-flto"] * (kind == "bitcode")), member)
+    run_tool("llvm-ar", "qcT" if kind == "thin" else "qc", path.name, member.name, cwd=tmp_path)
+    for text in (
+        cli("inspect", path).out,
+        cli("inspect", path, "--target", "gfx950").error,
+        cli("unpack", path, "--output", tmp_path / "out").error,
+    ):
+        assert f"the member {member.name} was not read" in text
+        assert "no GPU code" not in text
+
+
+def test_an_archive_of_host_objects_has_no_gpu_code(cli, tmp_path):
+    (tmp_path / "k.c").write_text("int f(void) { return 1; }")
+    run_tool("gcc", "-c", "-flto", "-ffat-lto-objects", "k.c", cwd=tmp_path)
+    run_tool("llvm-ar", "rc", "lib.a", "k.o", cwd=tmp_path)
+    assert cli("inspect", tmp_path / "lib.a").out.endswith("lib.a: no GPU code\n")
 
 
 def test_shared_library_and_archive_of_several_objects(cli, samples, tmp_path):

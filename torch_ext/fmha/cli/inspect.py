@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fmha.cli._selection import add_cap_option, select
-from fmha.code_objects import CodeObject, parse_target
+from fmha.code_objects import UNREAD, CodeObject, parse_target
 
 _COLUMNS = {
     "registers": "regs",
@@ -58,6 +58,7 @@ def _describe(index: int, code: CodeObject) -> dict[str, Any]:
         "target": code.target,
         "kind": code.kind,
         "bytes": len(code.image),
+        "member": code.member,
         "container": code.container,
         "compression": code.compression,
         "warnings": code.warnings,
@@ -66,18 +67,24 @@ def _describe(index: int, code: CodeObject) -> dict[str, Any]:
 
 
 def _print_listing(path: Path, objects: list[dict[str, Any]]) -> None:
+    images = [code for code in objects if code["kind"] != UNREAD]
     for code in objects:
-        storage = ", ".join(filter(None, [f"{code['bytes']} bytes", code["container"], code["compression"]]))
-        print(f"[{code['index']}] {code['target']} {code['kind']} ({storage})")
+        if code["kind"] == UNREAD:
+            print(f"[{code['index']}]", *code["warnings"])
+            continue
+        storage = [f"{code['bytes']} bytes", code["container"], code["compression"], code["member"]]
+        print(f"[{code['index']}] {code['target']} {code['kind']} ({', '.join(filter(None, storage))})")
         for warning in code["warnings"]:
             print(f"  warning: {warning}")
         _print_kernels(code["kernels"])
-    if objects:
-        targets = ", ".join(dict.fromkeys(code["target"] for code in objects))
-        kernels = sum(len(code["kernels"]) for code in objects)
-        print(f"{path}: images: {len(objects)}; kernels: {kernels}; targets: {targets}")
-    else:
-        print(f"{path}: no GPU code")
+    totals = []
+    if images:
+        targets = ", ".join(dict.fromkeys(code["target"] for code in images))
+        kernels = sum(len(code["kernels"]) for code in images)
+        totals.append(f"images: {len(images)}; kernels: {kernels}; targets: {targets}")
+    if unread := len(objects) - len(images):
+        totals.append(f"parts not read: {unread}")
+    print(f"{path}: {'; '.join(totals) or 'no GPU code'}")
 
 
 def _print_kernels(kernels: list[dict[str, Any]]) -> None:

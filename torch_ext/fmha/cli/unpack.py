@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fmha.cli._selection import add_cap_option, select
-from fmha.code_objects import CodeObject, parse_target, serves
+from fmha.code_objects import UNREAD, CodeObject, parse_target, serves
 
 _EXTENSIONS = {
     "cubin": "cubin",
@@ -44,15 +44,19 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{nearest}: no permission to write here")
     # Staged on the same file system, so that a fault late in the input leaves nothing behind.
     with tempfile.TemporaryDirectory(prefix=".fmha-unpack-", dir=nearest) as staging:
-        warnings = {}
+        warnings: dict[str, tuple[str, ...]] = {}
+        unread: list[str] = []
         for index, code in select(
             args.file, args, lambda code, target: serves(code.target, target, code.kind)
         ):
+            if code.kind == UNREAD:
+                unread += code.warnings
+                continue
             name = _file_name(args.file, index, code)
             Path(staging, name).write_bytes(code.image)
             warnings[name] = code.warnings
         if not warnings:
-            raise ValueError(f"{args.file}: it holds no GPU code")
+            raise ValueError(f"{args.file}: {'; '.join(unread) or 'it holds no GPU code'}")
         for name in warnings:
             _check_free(output / name, args.force)
         output.mkdir(parents=True, exist_ok=True)
@@ -62,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
         print(output / name)
         for message in messages:
             print(f"fmha unpack: warning: {name}: {message}", file=sys.stderr)
+    for message in unread:
+        print(f"fmha unpack: warning: {message}", file=sys.stderr)
     return 0
 
 

@@ -5,12 +5,13 @@
 """
 
 from fmha.code_objects.binary import DEFAULT_MAX_BYTES, FormatError
-from fmha.code_objects.model import CodeObject, Kernel
+from fmha.code_objects.model import UNREAD, CodeObject, Kernel
 from fmha.code_objects.reader import iter_code_objects, read_code_objects
 from fmha.code_objects.targets import parse_target, serves
 
 __all__ = [
     "DEFAULT_MAX_BYTES",
+    "UNREAD",
     "CodeObject",
     "FormatError",
     "Kernel",

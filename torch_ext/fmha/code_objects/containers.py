@@ -5,6 +5,7 @@ container took: a linker joins many of them in one section.
 """
 
 import hashlib
+import struct
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
@@ -40,8 +41,11 @@ _FATBIN_COMPRESSIONS = {0x1000: "zlib", 0x2000: "lz4", 0x8000: "zstd"}
 _COMPRESSED_BUNDLE_HEADERS = {1: ("<I8s", 20), 2: ("<II8s", 24), 3: ("<QQ8s", 32)}
 _BUNDLE_COMPRESSIONS = {0: "zlib", 1: "zstd"}
 
-_PACKAGE_ENTRY = "<H6xQQQQ"
+_PACKAGE_ENTRY = "<H2xIQQQQ"
 _PACKAGE_ENTRY_BYTES = 40
+# By version: the offsets of a key and its value, and from version 2 the value's size.
+_PACKAGE_STRINGS = {1: struct.Struct("<QQ"), 2: struct.Struct("<QQQ")}
+_PACKAGE_HAS_NO_IMAGE = 1
 _PACKAGE_FATBIN = 4
 _PACKAGE_LAST_KNOWN_KIND = 6
 
@@ -140,23 +144,32 @@ def _read_compressed_bundle(data: memoryview, decompressor: Decompressor) -> Ent
 
 def _read_package(data: memoryview, decompressor: Decompressor) -> Entries:
     version, size, table_offset, count = unpack("<4xIQQQ", data, 0, "the offload binary's header")
-    if version not in (1, 2) or size < 32:
-        raise FormatError(f"unsupported offload binary: version {version}, {size} bytes")
+    if version not in _PACKAGE_STRINGS:
+        raise FormatError(f"unsupported offload binary: version {version}; versions 1 and 2 are read")
+    if size < 32:
+        raise FormatError(f"corrupt offload binary: it has {size} bytes")
     data = take(data, 0, size, "the offload binary")
     count = 1 if version == 1 else count  # version 1 keeps the size of its one entry in that field
     table = take(data, table_offset, count * _PACKAGE_ENTRY_BYTES, "the offload binary's table")
-    texts, total = Table(data), 0
+    pair, texts, total = _PACKAGE_STRINGS[version], Table(data), 0
     for offset in range(0, len(table), _PACKAGE_ENTRY_BYTES):
-        kind, pairs_offset, pair_count, start, image_size = unpack(_PACKAGE_ENTRY, table, offset, "an entry")
-        pairs = take(data, pairs_offset, 16 * pair_count, "the offload binary's strings")
+        kind, flags, pairs_offset, pair_count, start, image_size = unpack(
+            _PACKAGE_ENTRY, table, offset, "an entry"
+        )
+        if version > 1 and flags & _PACKAGE_HAS_NO_IMAGE:
+            continue
+        pairs = take(data, pairs_offset, pair.size * pair_count, "the offload binary's strings")
         payload = take(data, start, image_size, "the offload binary's image")
         total += len(pairs) + len(payload)
         if total > size:
             raise FormatError("corrupt offload binary: its entries overlap")
         strings = {}
-        for at in range(0, len(pairs), 16):
-            key, value = (texts.string(where, "a string") for where in unpack("<QQ", pairs, at, "a string"))
-            strings[key] = value
+        for key, value, *value_size in pair.iter_unpack(pairs):
+            strings[texts.string(key, "a string")] = (
+                printable(texts.take(value, value_size[0], "a string"))
+                if value_size
+                else texts.string(value, "a string")
+            )
         if kind == _PACKAGE_FATBIN and starts_with(payload, FATBIN_MAGIC):
             yield from _read_fatbin(payload, decompressor)
         elif not strings.get("triple", "").startswith(_HOST_TRIPLES):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 UNKNOWN_TARGET = "unknown"
+UNREAD = "unread"  # the kind of a part that may hold GPU code: it has no image, and its warning says why
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class CodeObject:
     """One image for one target."""
 
     target: str  # "sm_100f", "gfx942:xnack-"
-    kind: str  # "cubin", "ptx", "hsaco", "ltoir", "bitcode", "spirv", "unknown" or "unknown-<number>"
+    kind: str  # "cubin", "ptx", "hsaco", "ltoir", "bitcode", "spirv", "unknown", "unknown-<number>" or UNREAD
     image: bytes = field(repr=False)  # decompressed
     kernels: tuple[Kernel, ...] = ()
     container: str | None = None  # "fatbin", "bundle" or "offload-binary"
     compression: str | None = None  # "zstd", "lz4" or "zlib"
     warnings: tuple[str, ...] = ()
+    member: str | None = None  # of an archive
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,4 @@ class Entry:
     container: str | None = None
     compression: str | None = None
     scrambled: bool = False
+    why_unread: str | None = None

@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 
-from fmha.code_objects.binary import FormatError, Table, printable, take, unpack
+from fmha.code_objects.binary import FormatError, Table, printable, starts_with, take, unpack
 from fmha.code_objects.elf import Elf
 from fmha.code_objects.model import CodeObject, Kernel
 
@@ -22,11 +22,14 @@ _SPILL_OR_REFILL = 1
 _UNBOUNDED_STACK = 0xFFFFFFFF  # recursion
 _FIRST_TOOLKIT_KNOWN_TO_MARK_SPILLS = 128
 
-# Unterminated forms match too, which keeps the scan linear.
-_PTX_COMMENT_OR_STRING = re.compile(rb'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"?', re.DOTALL)
-_PTX_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\.version\s+\d+\.\d+\s+\.target\s+(?:sm|compute)_(\d+[a-z]?)")
-_PTX_ENTRY = re.compile(rb"\.entry\s+([\w$%]+)[^{;]*([{;]?)")
-_PTX_PREAMBLE_BYTES = 1 << 16
+# Comments and the preprocessor's lines. Unterminated forms match too, which keeps the scan linear.
+_PTX_COMMENT = rb"(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)"
+_PTX_COMMENT_OR_STRING = re.compile(_PTX_COMMENT + rb'|"[^"]*"|"[^\n]*', re.DOTALL)
+_PTX_BLANKS = re.compile(rb"(?:\xef\xbb\xbf|\s+|%s){1,1000}" % _PTX_COMMENT, re.DOTALL)
+_PTX_PRAGMA = re.compile(rb"\.pragma[\s,]*;")  # its strings are gone by then
+_PTX_TARGET = re.compile(rb"\.target\s+(?:sm|compute)_(\d+[a-z]?)")
+_PTX_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\.version\s+\d+\.\d+\s*" + _PTX_TARGET.pattern)
+_PTX_ENTRY = re.compile(rb"\.entry\b\s*([\w$%]+)[^{;]*([{;]?)")
 
 
 def read_cubin(elf: Elf, image: bytes) -> CodeObject:
@@ -36,20 +39,29 @@ def read_cubin(elf: Elf, image: bytes) -> CodeObject:
 
 
 def is_ptx(data: memoryview) -> bool:
-    return _PTX_START.match(_PTX_COMMENT_OR_STRING.sub(b" ", data[:_PTX_PREAMBLE_BYTES])) is not None
+    start = _skip_blanks(data, 0)
+    if not starts_with(data[start:], b".version"):
+        return False
+    return bytes(data[_skip_blanks(data, start + len(b".version")) :][:1]).isdigit()
+
+
+def _skip_blanks(data: memoryview, offset: int) -> int:
+    while blanks := _PTX_BLANKS.match(data, offset):
+        offset = blanks.end()
+    return offset
 
 
 def read_ptx(data: memoryview) -> CodeObject:
     image = bytes(data).rstrip(b"\0")  # containers add a terminator and padding
-    code = _PTX_COMMENT_OR_STRING.sub(b" ", image)
-    start = _PTX_START.match(code)
-    if start is None:
+    code = _PTX_PRAGMA.sub(b" ", _PTX_COMMENT_OR_STRING.sub(b" ", image))
+    if not _PTX_START.match(code):
         raise FormatError("corrupt PTX: it does not start with .version and .target")
     entries = _PTX_ENTRY.findall(code)
     if code.count(b"{") != code.count(b"}") or any(not after for _, after in entries):
         raise FormatError("cut or corrupt: the PTX ends inside a function")
     kernels = tuple(Kernel(printable(name)) for name, after in entries if after == b"{")
-    return CodeObject(f"sm_{start[1].decode()}", "ptx", image, kernels)
+    target = _PTX_TARGET.findall(code)[-1]  # a later directive replaces the first
+    return CodeObject(f"sm_{target.decode()}", "ptx", image, kernels)
 
 
 def _cubin_target(elf: Elf) -> str:

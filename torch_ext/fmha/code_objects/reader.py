@@ -3,15 +3,14 @@
 import mmap
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from fmha.code_objects import amd, containers, elf, nvidia
-from fmha.code_objects.binary import DEFAULT_MAX_BYTES, Decompressor, FormatError, starts_with, take, unpack
-from fmha.code_objects.model import UNKNOWN_TARGET, CodeObject, Entry
+from fmha.code_objects import amd, archive, containers, elf, nvidia
+from fmha.code_objects.binary import DEFAULT_MAX_BYTES, Decompressor, FormatError, starts_with
+from fmha.code_objects.model import UNKNOWN_TARGET, UNREAD, CodeObject, Entry
 from fmha.code_objects.targets import disagree, parse_target
 
-_ARCHIVE_MAGIC = b"!<arch>\n"
 _CONTAINER_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".hip_fatbin", ".llvm.offloading")
 _BUNDLE_SECTION_PREFIX = containers.BUNDLE_MAGIC.decode()  # -fgpu-rdc gives each entry a section
 _GPU_ELF_READERS: dict[str | int, Callable[[elf.Elf, bytes], CodeObject]] = {
@@ -24,6 +23,8 @@ _OPAQUE_KINDS = {b"BC\xc0\xde": "bitcode", b"\xde\xc0\x17\x0b": "bitcode", b"\x0
 def read_code_objects(path: str | os.PathLike[str], max_bytes: int = DEFAULT_MAX_BYTES) -> list[CodeObject]:
     """All GPU images in a file, in the file's order. Host code is left out.
 
+    A part that cannot be searched, such as an archive member in LLVM bitcode, is one of the kind `UNREAD`.
+
     Raises FormatError, naming the file, if it is cut or corrupt or a payload expands past `max_bytes`.
     """
     return list(iter_code_objects(path, max_bytes))
@@ -35,10 +36,20 @@ def iter_code_objects(
     """Like `read_code_objects`, with one image in memory at a time."""
     try:
         data = _map(path)
-        for entry in _entries(data, Decompressor(len(data), max_bytes)):
-            yield _read_entry(entry)
+        decompressor = Decompressor(len(data), max_bytes)
+        if archive.is_archive(data):
+            for name, member in archive.members(data):
+                yield from _read_member(name, member, decompressor)
+        elif (entries := _entries(data, decompressor)) is not None:
+            yield from map(_read_entry, entries)
+        else:
+            raise FormatError("not an ELF file, archive, fatbin, offload bundle, offload binary or PTX")
     except FormatError as error:
         raise FormatError(f"{os.fspath(path)}: {error}") from None
+    except MemoryError:
+        raise MemoryError(f"while reading {os.fspath(path)}") from None
+    except OSError as error:  # mmap's name no file
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def _map(path: str | os.PathLike[str]) -> memoryview:
@@ -52,32 +63,34 @@ def _map(path: str | os.PathLike[str]) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def _entries(data: memoryview, decompressor: Decompressor) -> Iterator[Entry]:
-    if starts_with(data, _ARCHIVE_MAGIC):
-        for member in _archive_members(data):
-            if starts_with(member, elf.MAGIC):
-                yield from _elf_entries(member, decompressor)
-            elif containers.is_container(member):
-                yield from containers.split_containers(member, decompressor)
-    elif starts_with(data, elf.MAGIC):
-        yield from _elf_entries(data, decompressor)
-    elif containers.is_container(data):
-        yield from containers.split_containers(data, decompressor)
-    elif nvidia.is_ptx(data):
-        yield Entry(data)
+def _entries(data: memoryview, decompressor: Decompressor) -> Iterable[Entry] | None:
+    """None if the format is unknown."""
+    if starts_with(data, elf.MAGIC):
+        return _elf_entries(data, decompressor)
+    if containers.is_container(data):
+        return containers.split_containers(data, decompressor)
+    return [Entry(data)] if nvidia.is_ptx(data) else None
+
+
+def _read_member(name: str, data: memoryview | None, decompressor: Decompressor) -> Iterator[CodeObject]:
+    if data is None:  # its name is a path, which is the file's text and so not ours to open
+        entries: Iterable[Entry] = [_unread("a thin archive only points to it; inspect that file itself")]
+    elif (found := _entries(data, decompressor)) is not None:
+        entries = found
+    elif _OPAQUE_KINDS.get(bytes(data[:4])) == "bitcode":
+        entries = [_unread("it is LLVM bitcode, as from -flto; inspect the linked library")]
     else:
-        raise FormatError("not an ELF file, archive, fatbin, offload bundle, offload binary or PTX")
+        why = "it is itself an archive" if archive.is_archive(data) else "its format is unknown"
+        entries = [_unread(why)] if data else []
+    try:
+        for entry in entries:
+            yield _read_entry(entry, name)
+    except FormatError as error:
+        raise FormatError(f"{error}, in the member {name}") from None
 
 
-def _archive_members(data: memoryview) -> Iterator[memoryview]:
-    offset = len(_ARCHIVE_MAGIC)
-    while offset < len(data):
-        digits, end_mark = unpack("48x10s2s", data, offset, "an archive member's header")
-        if end_mark != b"`\n" or not digits.strip().isdigit():
-            raise FormatError(f"corrupt archive: no member starts at byte {offset}")
-        size = int(digits)
-        yield take(data, offset + 60, size, "an archive member")
-        offset += 60 + size + size % 2
+def _unread(why: str) -> Entry:
+    return Entry(memoryview(b""), why_unread=why)
 
 
 def _elf_entries(data: memoryview, decompressor: Decompressor) -> Iterator[Entry]:
@@ -86,14 +99,27 @@ def _elf_entries(data: memoryview, decompressor: Decompressor) -> Iterator[Entry
         yield Entry(data)
         return
     for section in file.sections:
-        if section.name in _CONTAINER_SECTIONS:
+        if section.name.startswith(".gnu.lto_.lto.") and _is_slim(file.contents(section)):
+            yield _unread("it is GCC's intermediate code, from -flto; inspect the linked library")
+        elif section.name in _CONTAINER_SECTIONS and section.type == "SHT_NOBITS":
+            yield _unread(f"the contents of its section {section.name} have been removed")
+        elif section.name in _CONTAINER_SECTIONS:
             yield from containers.split_containers(file.contents(section), decompressor)
         elif section.name.startswith(_BUNDLE_SECTION_PREFIX):
             entry_id = section.name.removeprefix(_BUNDLE_SECTION_PREFIX)
             yield from containers.bundle_entry(entry_id, file.contents(section))
 
 
-def _read_entry(entry: Entry) -> CodeObject:
+def _is_slim(lto_header: memoryview) -> bool:
+    """Whether GCC wrote no machine code or data beside its intermediate code."""
+    return any(lto_header[4:5])
+
+
+def _read_entry(entry: Entry, member: str | None = None) -> CodeObject:
+    if entry.why_unread:
+        part = "the file" if member is None else f"the member {member}"
+        warning = f"{part} was not read: {entry.why_unread}"
+        return CodeObject(UNKNOWN_TARGET, UNREAD, b"", warnings=(warning,), member=member)
     try:
         code = _read_image(entry)
     except FormatError as error:
@@ -109,6 +135,7 @@ def _read_entry(entry: Entry) -> CodeObject:
         container=entry.container,
         compression=entry.compression,
         warnings=warnings,
+        member=member,
     )
 
 
