@@ -3,8 +3,12 @@ import inspect
 import pytest
 import torch
 
+from fmha import ops
 from fmha.compat.aiter import mha_batch_prefill_func
+from fmha.compat.flash_attn import flash_attn_varlen_func
 from fmha.testing import assert_close, make_batch
+from tests.backends import REAL_GPU, on
+from tests.helpers import assert_same_bits, strided
 
 Q_LENS, KV_LENS = [5, 1, 20], [37, 16, 20]
 UNUSABLE = torch.full((4,), -7, dtype=torch.int32)
@@ -76,6 +80,48 @@ def test_fp8_descales(form):
         descales["kv_block_descale"] = torch.stack([descales.pop(f"{x}_descale")[:, 0] for x in "kv"], -1)
     out = call(batch, kv_last_page_lens=batch.options["kv_last_page_lens"], **descales)
     assert_close(out, *batch.args, **batch.options)
+
+
+def test_strided_channels_of_q_are_copied():
+    batch = make_batch(Q_LENS, KV_LENS, page_size=1, table="csr_tokens")
+    assert_close(call(batch.replace(q=strided(batch.q))), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("given_out", [False, True])
+def test_hints_given_as_tensors_compile(given_out):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def attend(q, k, v, cu_q, indices, kv_indptr):
+        hints, out = (cu_q.diff().max(), kv_indptr.diff().max()), torch.empty_like(q) if given_out else None
+        return mha_batch_prefill_func(q, k, v, cu_q, kv_indptr, indices, *hints, out=out)
+
+    batch = make_batch(Q_LENS, KV_LENS, page_size=1, table="csr_tokens")
+    assert_close(attend(*batch.args, **batch.options), *batch.args, **batch.options)
+
+
+@on("cpu", "gfx942", REAL_GPU)
+@pytest.mark.parametrize("peer", ["aiter", "flash-attn"])
+def test_deterministic_bits_do_not_depend_on_the_batch(backend, peer, monkeypatch):
+    if backend.name != "cpu":
+        monkeypatch.setattr(ops, "batch_prefill", backend.batch_prefill)
+    lens = [1024] + [1] * 639
+    batch = make_batch(
+        [1] * 640, lens, heads=1, page_size=1, layout="flat", table="csr_tokens", shuffle=False
+    )
+
+    def first_row(requests):
+        tensors = batch.q[:requests], batch.k_cache, batch.v_cache, batch.cu_seqlens_q[: requests + 1]
+        kv_indptr = batch.options["kv_indptr"][: requests + 1]
+        if peer == "aiter":
+            out, lse = mha_batch_prefill_func(
+                *tensors, kv_indptr, batch.page_table, 1, 1024, deterministic=True, return_lse=True
+            )
+        else:
+            out, lse, _ = flash_attn_varlen_func(
+                *tensors, kv_indptr, 1, 1024, deterministic=True, return_attn_probs=True
+            )
+        return out[0], lse[:, 0]
+
+    assert_same_bits(first_row(1), first_row(640))
 
 
 @pytest.mark.parametrize(

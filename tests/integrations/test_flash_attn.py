@@ -5,6 +5,7 @@ import torch
 
 from fmha.compat.flash_attn import flash_attn_varlen_func
 from fmha.testing import assert_close, make_batch
+from tests.helpers import strided
 
 Q_LENS, KV_LENS = [5, 0, 20], [37, 16, 9]
 CU_SEQLENS_K = torch.tensor([0, 37, 53, 62], dtype=torch.int32)
@@ -51,11 +52,41 @@ def test_paged_keys(lengths):
     assert_close(out, *batch.args, **batch.options)
 
 
+@pytest.mark.parametrize("paged", [False, True])
+def test_strided_channels_are_copied(paged):
+    batch, (q, k, v, cu_seqlens_q) = dense_batch()
+    if paged:
+        batch = make_batch(Q_LENS, KV_LENS)
+    tensors = (strided(batch.q), *batch.args[1:3]) if paged else map(strided, (q, k, v))
+    table = batch.page_table if paged else None
+    out = flash_attn_varlen_func(*tensors, cu_seqlens_q, CU_SEQLENS_K, 20, 37, block_table=table)
+    assert_close(out, *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(59, 59), (3, 64), (64, 20)])
+def test_dense_heads_of_any_size(head_dim, v_head_dim):
+    batch, tensors = dense_batch(head_dim=head_dim, v_head_dim=v_head_dim)
+    out, lse, _ = flash_attn_varlen_func(*tensors, CU_SEQLENS_K, 20, 37, return_attn_probs=True)
+    assert out.is_contiguous()
+    assert_close((out, lse), *batch.args, **batch.options)
+
+
+def test_hints_given_as_tensors_compile():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def attend(q, k, v, cu_q, cu_k):
+        return flash_attn_varlen_func(q, k, v, cu_q, cu_k, cu_q.diff().max(), cu_k.diff().max())
+
+    batch, tensors = dense_batch()
+    assert_close(attend(*tensors, CU_SEQLENS_K), *batch.args, **batch.options)
+
+
 def test_bad_arguments_are_named():
     _, tensors = dense_batch()
     paged = make_batch(Q_LENS, KV_LENS)
     with pytest.raises(NotImplementedError, match="dropout_p"):
         flash_attn_varlen_func(*tensors, CU_SEQLENS_K, 20, 37, dropout_p=0.1)
+    with pytest.raises(ValueError, match="q has the head size 59, but k has 64"):
+        flash_attn_varlen_func(tensors[0][..., :59], *tensors[1:], CU_SEQLENS_K, 20, 37)
     with pytest.raises(ValueError, match="cu_seqlens_k is needed"):
         flash_attn_varlen_func(*tensors, None, 20, 37)
     with pytest.raises(ValueError, match="without block_table, k must be"):

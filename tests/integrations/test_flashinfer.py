@@ -6,6 +6,7 @@ import torch
 
 from fmha.compat.flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
 from fmha.testing import assert_close, make_batch
+from tests.helpers import assert_rows, ramp
 from tests.integrations.recording import Recording
 
 WORKSPACE = torch.empty(0, dtype=torch.uint8)
@@ -41,6 +42,36 @@ def test_cache_forms_and_base_2_lse(layout, stacked):
     wrapper = plan(Wrapper(WORKSPACE, layout), batch, sm_scale=0.2, **same_name)
     out, lse = wrapper.run_return_lse(batch.q, torch.stack(cache, 1) if stacked else cache, sinks=sinks)
     assert lse.is_contiguous()
+    assert_close((out, lse.T * math.log(2)), *batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_caches_without_a_page_dimension(layout, stacked):
+    batch = ramp([1], [4], heads=2, page_size=1, layout="flat", table="csr")
+    tables = batch.options["kv_indptr"], batch.page_table, batch.options["kv_last_page_lens"]
+    wrapper, cache = Wrapper(WORKSPACE, layout), batch.args[1:3]
+    wrapper.plan(batch.cu_seqlens_q, *tables, 2, 2, 64, 1)
+    assert_rows(wrapper.run(batch.q, torch.stack(cache, 1) if stacked else cache), 1.5)
+    wrapper.plan(batch.cu_seqlens_q, *tables, 2, 2, 64, 16)
+    with pytest.raises(ValueError, match="kv_layout say"):
+        wrapper.run(batch.q, cache)
+
+
+def test_buffers_made_under_inference_mode_serve_outside_it():
+    batch = paged(mask_density=0.5)
+    with torch.inference_mode():
+        mask_buffers = dict(custom_mask_buf=torch.zeros(100).byte(), mask_indptr_buf=torch.zeros(4).int())
+        wrapper, out, lse = graph_wrapper(**mask_buffers), torch.empty_like(batch.q), torch.empty(4, 26)
+    plan(wrapper, batch, custom_mask=batch.options["custom_mask"])
+    run(wrapper, batch, out=out, lse=lse, lse_base="ln", lse_layout="HN")
+    assert_close((out, lse), *batch.args, **batch.options)
+
+
+def test_run_compiles_and_a_hint_may_be_a_tensor():
+    batch = paged(causal=True)
+    wrapper = plan(Wrapper(WORKSPACE), batch, causal=True, max_token_per_sequence=torch.tensor(20))
+    out, lse = torch.compile(run, fullgraph=True, backend="aot_eager")(wrapper, batch, return_lse=True)
     assert_close((out, lse.T * math.log(2)), *batch.args, **batch.options)
 
 

@@ -9,6 +9,7 @@ import fmha
 from fmha.testing import make_batch, reference
 from tests.backends import REAL_GPU, on
 from tests.helpers import E4M3, assert_same_bits, run_python
+from tests.integrations.recording import Recording
 
 real_devices = on("cpu", REAL_GPU)
 
@@ -133,6 +134,21 @@ def test_validate_is_not_compiled_away(compiler):
     batch.page_table[0, 0] = 1000
     with pytest.raises(RuntimeError, match="1000"):
         check(*batch.args, **batch.options)
+
+
+def test_a_hint_given_as_a_tensor_is_not_read():
+    def attend(*args, **options):
+        options |= dict(max_seqlen_q=args[3].diff().max(), max_seqlen_k=options["seqlens_k"].max())
+        out = torch.empty_like(args[0])
+        fmha.validate(*args, **options)
+        fmha.batch_prefill_out(*args, out, **options)
+        return out, fmha.batch_prefill(*args, **options)[0]
+
+    batch = make_batch([2, 5], [9, 21])
+    with Recording():  # which fails on a read that would wait for a GPU
+        expected = attend(*batch.args, **batch.options)
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(*batch.args, **batch.options), expected)
 
 
 def test_validate_is_exported():

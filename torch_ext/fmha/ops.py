@@ -14,8 +14,8 @@ class Options(TypedDict, total=False):
     kv_indptr: Tensor | None
     kv_last_page_lens: Tensor | None
     q_offsets: Tensor | None
-    max_seqlen_q: int
-    max_seqlen_k: int
+    max_seqlen_q: int | Tensor
+    max_seqlen_k: int | Tensor
     softmax_scale: float | None
     causal: bool
     window_left: int
@@ -32,6 +32,11 @@ class Options(TypedDict, total=False):
     num_splits: int
 
 
+def make_options(**options: Unpack[Options]) -> Options:
+    """`Options(...)` in a form that torch.compile can trace."""
+    return options
+
+
 def batch_prefill(
     q: Tensor,
     k_cache: Tensor,
@@ -43,8 +48,8 @@ def batch_prefill(
     kv_indptr: Tensor | None = None,
     kv_last_page_lens: Tensor | None = None,
     q_offsets: Tensor | None = None,
-    max_seqlen_q: int = 0,
-    max_seqlen_k: int = 0,
+    max_seqlen_q: int | Tensor = 0,
+    max_seqlen_k: int | Tensor = 0,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_left: int = -1,
@@ -72,7 +77,7 @@ def batch_prefill(
         kv_indptr: `[B + 1]`, where each request's entries start in a 1-D table.
         kv_last_page_lens: `[B]`, the keys in each last page; stands in for `seqlens_k` with a 1-D table.
         q_offsets: `[B]`, the position of each request's first row; by default its rows are its last keys.
-        max_seqlen_q: A scheduling hint; a wrong one costs only speed.
+        max_seqlen_q: A scheduling hint; a wrong one costs only speed. A tensor counts as no hint.
         max_seqlen_k: Likewise.
         softmax_scale: By default `D ** -0.5`.
         causal: Hides the keys after a row's position.
@@ -104,8 +109,8 @@ def batch_prefill(
         kv_indptr=kv_indptr,
         kv_last_page_lens=kv_last_page_lens,
         q_offsets=q_offsets,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
+        max_seqlen_q=_hint(max_seqlen_q),
+        max_seqlen_k=_hint(max_seqlen_k),
         softmax_scale=softmax_scale,
         causal=causal,
         window_left=window_left,
@@ -135,7 +140,7 @@ def batch_prefill_out(
 ) -> None:
     """`batch_prefill` into the caller's `out` and, if it is given, `lse`. Every row is written."""
     op = torch.ops.fmha.batch_prefill_out.default
-    call_writing_op(op, q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse, **options)
+    call_writing_op(op, q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse, **with_plain_hints(options))
 
 
 def validate(
@@ -147,7 +152,9 @@ def validate(
     **options: Unpack[Options],
 ) -> None:
     """Raises what `batch_prefill` would on the CPU, for tensors on any device. It waits for a GPU."""
-    torch.ops.fmha.validate.default(q, k_cache, v_cache, cu_seqlens_q, page_table, **options)
+    torch.ops.fmha.validate.default(
+        q, k_cache, v_cache, cu_seqlens_q, page_table, **with_plain_hints(options)
+    )
 
 
 def append_kv(
@@ -175,3 +182,15 @@ def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     A part whose `lse` is -inf or +inf is empty, and its `out` is not looked at.
     """
     return torch.ops.fmha.merge_states.default(outs, lses)
+
+
+def _hint(value: int | Tensor) -> int:
+    """Reading a tensor would wait for its device, and break a compiled or captured graph."""
+    return 0 if isinstance(value, Tensor) else value
+
+
+def with_plain_hints(options: Options) -> Options:
+    for name in ("max_seqlen_q", "max_seqlen_k"):
+        if name in options:
+            options[name] = _hint(options[name])
+    return options

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmha import ops
+from fmha._copies import with_unit_stride
 from fmha._refusal import refuse
 
 
@@ -16,8 +17,8 @@ def mha_batch_prefill_func(
     cu_seqlens_q: Tensor,
     kv_indptr: Tensor,
     kv_page_indices: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     logits_soft_cap: float = 0.0,
@@ -38,7 +39,10 @@ def mha_batch_prefill_func(
     sink_ptr: Tensor | None = None,
     sink_size: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Returns `out`, or `(out, lse)` with `return_lse`. Every call is `deterministic`."""
+    """Returns `out`, or `(out, lse)` with `return_lse`.
+
+    With `deterministic`, a request's bits do not depend on the rest of the batch.
+    """
     refuse(dropout_p=dropout_p != 0, return_attn_probs=return_attn_probs)
     if len(window_size) != 2:
         raise ValueError(f"fmha: window_size must be (left, right), got {window_size}")
@@ -53,7 +57,7 @@ def mha_batch_prefill_func(
 
     # aiter's callers always pass the 1-D table, and may leave anything in the parts that it overrides.
     pages_of_one_token = k.dim() == 3 or (k.dim() == 4 and k.shape[1] == 1)
-    options = ops.Options(
+    options = ops.make_options(
         seqlens_k=seqlen_k,
         kv_indptr=kv_indptr if block_table is None else None,
         kv_last_page_lens=None if pages_of_one_token or seqlen_k is not None else kv_last_page_lens,
@@ -70,8 +74,15 @@ def mha_batch_prefill_func(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        num_splits=1 if deterministic else 0,
     )
-    tensors = (q, k, v, cu_seqlens_q, kv_page_indices if block_table is None else block_table)
+    tensors = (
+        with_unit_stride(q),
+        k,
+        v,
+        cu_seqlens_q,
+        kv_page_indices if block_table is None else block_table,
+    )
     if out is None:
         out, lse = ops.batch_prefill(*tensors, **options)
     else:

@@ -1,6 +1,7 @@
 """FlashInfer's `BatchPrefillWithPagedKVCacheWrapper`. See docs/flashinfer.md."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
@@ -137,11 +138,11 @@ class BatchPrefillWithPagedKVCacheWrapper:
         last_page_lens = place("paged_kv_last_page_len", paged_kv_last_page_len)
         # A caller fixes the split size to get batch invariance, which here means no split.
         unsplit = self._batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0
-        options = ops.Options(
+        options = ops.make_options(
             kv_indptr=kv_indptr,
             kv_last_page_lens=last_page_lens,
-            max_seqlen_q=max_token_per_sequence or uniform_q_len or 0,
-            max_seqlen_k=max_sequence_kv or 0,
+            max_seqlen_q=_first_given(max_token_per_sequence, uniform_q_len),
+            max_seqlen_k=_first_given(max_sequence_kv),
             softmax_scale=sm_scale,
             causal=causal,
             window_left=window_left,
@@ -211,7 +212,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
         k_cache, v_cache = self._split("paged_kv_cache", paged_kv_cache, rank=4)
         self._check_against_plan(plan, q, k_cache, v_cache)
 
-        options = plan.options | ops.Options(
+        options = plan.options | ops.make_options(
             sink_logits=sinks,
             q_descale=self._descale(q_scale),
             k_descale=self._descale(k_scale),
@@ -235,7 +236,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
         natural = None if lse is None else lse.new_empty((heads, rows))
         ops.batch_prefill_out(q, k_cache, v_cache, plan.qo_indptr, plan.page_table, out, natural, **options)
         if lse is not None and natural is not None:
-            lse.copy_((natural.T if lse_layout == "NH" else natural) * _LSE_FACTORS[lse_base])
+            _overwrite(lse, (natural.T if lse_layout == "NH" else natural) * _LSE_FACTORS[lse_base])
         return (out, lse) if return_lse and lse is not None else out
 
     def forward(
@@ -258,7 +259,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
         """The older form of `run`, whose arguments replace the plan's."""
         refuse(pos_encoding_mode=pos_encoding_mode != "NONE")
         options = self._planned().options
-        options |= ops.Options(
+        options |= ops.make_options(
             causal=causal and "custom_mask" not in options,
             window_left=window_left,
             logits_soft_cap=logits_soft_cap or 0.0,
@@ -285,16 +286,20 @@ class BatchPrefillWithPagedKVCacheWrapper:
         may_be_shorter = name in ("paged_kv_indices", "custom_mask")
         if len(tensor) > len(buffer) or (len(tensor) < len(buffer) and not may_be_shorter):
             raise ValueError(f"fmha: {name} has {len(tensor)} entries, but {name}_buf holds {len(buffer)}")
-        buffer[: len(tensor)].copy_(tensor, non_blocking=non_blocking)
+        _overwrite(buffer[: len(tensor)], tensor, non_blocking)
         return buffer
 
     def _split(self, name: str, both: PairOrStack, rank: int) -> tuple[Tensor, Tensor]:
         """Views of the K part and the V part, with tokens before heads."""
         parts = both.unbind(1) if isinstance(both, Tensor) else both
-        if len(parts) != 2 or any(part.dim() != rank for part in parts):
-            raise ValueError(f"fmha: {name} must be two tensors of rank {rank}, or them stacked in dim 1")
-        k, v = parts
-        return (k.transpose(1, 2), v.transpose(1, 2)) if self._heads_first else (k, v)
+        if len(parts) != 2 or any(part.dim() not in (rank - 1, rank) for part in parts):
+            raise ValueError(
+                f"fmha: {name} must be two tensors of rank {rank} ({rank - 1} for pages of one token), "
+                "or them stacked in dim 1"
+            )
+        token_dim = 2 if self._heads_first else 1
+        k, v = (part.movedim(token_dim, 1) if part.dim() == rank else part.unsqueeze(1) for part in parts)
+        return k, v
 
     def _check_against_plan(self, plan: _Plan, q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
         shapes = tuple(tuple(tensor.shape[1:]) for tensor in (q, k_cache, v_cache))
@@ -315,6 +320,17 @@ class BatchPrefillWithPagedKVCacheWrapper:
         if scale is None or isinstance(scale, Tensor):
             return scale
         return torch.full((1,), scale, dtype=torch.float32, device=self.device)
+
+
+def _first_given(*hints: int | Tensor | None) -> int | Tensor:
+    return next((hint for hint in hints if hint is not None), 0)
+
+
+def _overwrite(buffer: Tensor, values: Tensor, non_blocking: bool = False) -> None:
+    """A buffer made under `inference_mode` can be written only there."""
+    frozen = not torch.compiler.is_compiling() and buffer.is_inference()
+    with torch.inference_mode() if frozen else nullcontext():
+        buffer.copy_(values, non_blocking=non_blocking)
 
 
 def _check_choice(name: str, value: str, *accepted: str) -> None:
