@@ -7,9 +7,12 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.masking_utils import create_bidirectional_sliding_window_mask
+from transformers.models.mistral.modeling_mistral import eager_attention_forward
 
 from fmha import ops
 from fmha.integrations.transformers import enable
+from fmha.integrations.transformers.attention import attend
 from tests.integrations.recording import Recording
 
 SIZES = dict(
@@ -169,6 +172,62 @@ def test_cross_attention():
     stock, ours = pair("bart", AutoModel, encoder_ffn_dim=64, decoder_ffn_dim=64, **sizes)
     inputs = padded("right") | dict(decoder_input_ids=torch.arange(2, 17).view(3, 5))
     assert_near(ours(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "phimoe"])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_windows_at_lengths_around_their_size(kind, is_causal):
+    stock, ours = pair(kind, AutoModel, sliding_window=4, is_causal=is_causal)
+    for length in (3, 4, 5, 6, 14):
+        ids = torch.tensor([PROMPTS[0][:length]])
+        assert_near(ours(ids).last_hidden_state, stock(ids).last_hidden_state)
+    inputs = padded("left")
+    real = inputs["attention_mask"].bool()
+    assert_near(ours(**inputs).last_hidden_state[real], stock(**inputs).last_hidden_state[real])
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(3, 21), (14, 3), (14, 21), (21, 21)])
+@pytest.mark.parametrize("with_padding", [False, True])
+def test_windowed_encoder_and_decoder_with_cross_attention(rows, keys, with_padding):
+    stack = SIZES | GROUPED | dict(sliding_window=4, query_pre_attn_scalar=16)
+    stock, ours = pair("t5gemma", AutoModel, encoder=stack, decoder=stack)
+    inputs = {name: x[:, :keys] for name, x in padded("right").items()}
+    if not with_padding:
+        inputs = dict(input_ids=inputs["input_ids"][:1])
+    inputs["decoder_input_ids"] = torch.arange(2, 2 + rows).expand(len(inputs["input_ids"]), -1)
+    assert_near(ours(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(3, 4), (3, 12), (12, 3), (12, 9)])
+@pytest.mark.parametrize("flags", [dict(is_causal=True), dict(is_causal=False, sliding_window=2)])
+@pytest.mark.parametrize("hidden_keys", [None, 0, 1])
+def test_a_window_on_cross_attention_follows_the_mask_and_not_the_flags(rows, keys, flags, hidden_keys):
+    padding = None if hidden_keys is None else torch.arange(keys)[None] >= hidden_keys
+    stock, ours = pair("mistral", AutoModel, sliding_window=4)
+    q, (k, v) = torch.randn(1, 4, rows, 16), torch.randn(2, 1, 2, keys, 16)
+    eager_mask, mask = (
+        create_bidirectional_sliding_window_mask(model.config, q[:, 0], padding, k[:, 0])
+        for model in (stock, ours)
+    )
+    layer = stock.layers[0].self_attn
+    expected, _ = eager_attention_forward(layer, q, k, v, eager_mask, scaling=0.25)
+    sees_a_key = slice(keys + 4)
+    assert_near(attend(layer, q, k, v, mask, **flags)[0][:, sees_a_key], expected[:, sees_a_key])
+
+
+def test_a_head_size_that_flash_attention_would_pad():
+    stock, ours = pair("llama", head_dim=20)
+    ids = torch.tensor(PROMPTS[:1])
+    assert_near(ours(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [3, 14])
+def test_a_compiled_model_keeps_its_masks(length):
+    stock, ours = pair("mistral", AutoModel, sliding_window=4, is_causal=False)
+    ids = torch.tensor([PROMPTS[0][:length]])
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_near(compiled(ids).last_hidden_state, stock(ids).last_hidden_state)
 
 
 def test_autocast_is_as_accurate_as_stock():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmha import ops
+from fmha._copies import with_padded_heads
 from fmha._refusal import refuse
 
 from .masks import mask_options
@@ -38,8 +39,8 @@ def attend(
     if isinstance(sliding_window, int):  # a size that counts the row's own position
         sliding_window = (sliding_window - 1, sliding_window - 1)
     left, right = sliding_window or (-1, -1)
-    options = ops.Options(
-        softmax_scale=scaling,
+    options = ops.make_options(
+        softmax_scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         causal=getattr(module, "is_causal", True) if is_causal is None else is_causal,
         window_left=left,
         window_right=right,
@@ -50,31 +51,31 @@ def attend(
     if (cache := kwargs.get(KEYWORD)) is not None:
         return cache.attend(query, key, value, options)[None], None
 
-    q, k, v = (_tokens_first(states) for states in (query, key, value))
+    q, k, v = with_padded_heads(*(_tokens_first(states) for states in (query, key, value)))
     packing = (
         None if kwargs.get("cu_seq_lens_q") is None else (kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
     )
     if attention_mask is not None:
         options |= mask_options(attention_mask, packing, batch, q_len, k.shape[1])
-    if attention_mask is None and packing is not None:
+    if packing is not None and "custom_mask" not in options:
         out = _attend_packed(q, k, v, *packing, options)
     else:
         out = _attend_dense(q, k, v, options)
-    return out.unflatten(0, (batch, q_len)), None
+    return out[..., : value.shape[-1]].contiguous().unflatten(0, (batch, q_len)), None
 
 
 def _tokens_first(states: Tensor) -> Tensor:
     device = states.device.type
     if torch.is_autocast_enabled(device):  # rotary embedding leaves q and k in fp32
         states = states.to(torch.get_autocast_dtype(device))
-    return (states if states.stride(-1) == 1 else states.contiguous()).transpose(1, 2)
+    return states.transpose(1, 2)
 
 
 def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> Tensor:
     """Each request's keys are one page, so a dense cache is read where it lies."""
     batch, q_len, kv_len = len(q), q.shape[1], k.shape[1]
     requests = torch.arange(batch + 1, device=q.device)
-    options = options | ops.Options(
+    options = options | ops.make_options(
         seqlens_k=requests.new_full((batch,), kv_len), max_seqlen_q=q_len, max_seqlen_k=kv_len
     )
     return ops.batch_prefill(q.flatten(0, 1), k, v, requests * q_len, requests[:-1, None], **options)[0]
@@ -86,4 +87,6 @@ def _attend_packed(
     """Requests lie end to end; each key is one page."""
     q, k, v = (states.flatten(0, 1) for states in (q, k, v))
     table = torch.arange(len(k), device=k.device)
-    return ops.batch_prefill(q, k, v, cu_seqlens_q, table, **options | ops.Options(kv_indptr=cu_seqlens_k))[0]
+    return ops.batch_prefill(
+        q, k, v, cu_seqlens_q, table, **options | ops.make_options(kv_indptr=cu_seqlens_k)
+    )[0]

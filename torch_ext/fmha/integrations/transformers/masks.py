@@ -1,6 +1,6 @@
 """The mask that a model builds once for each forward pass, and what it means to the op."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,42 +8,74 @@ from transformers.masking_utils import sdpa_mask
 
 from fmha import ops
 
-# Set on a full mask that hides at least what the layer's `causal` and window do. With it the kernel skips
-# those tiles; without it the result is the same.
-_REFINES_FLAGS = "fmha_refines_flags"
+# The attribute in which a mask of ours holds its `_Pattern`.
+_PATTERN = "fmha_pattern"
 
 
-def make_mask(**request: Any) -> Tensor | None:
-    """The padding (`[B, keys]` or None) if a layer's `causal` says the rest, else `[B, 1, rows, keys]`."""
+class _Pattern(NamedTuple):
+    """Bounds outside which a mask hides every key, so that the kernel can skip those tiles."""
+
+    causal: bool = False
+    window_left: int = -1
+    window_right: int = -1
+    hides_more: bool = True  # whether the mask's values are needed too
+
+
+def make_mask(**request: Any) -> Tensor:
+    """The padding, `[B, keys]`, if "causal" or "bidirectional" says the rest, else `[B, 1, rows, keys]`.
+
+    It is never None, since a layer would then go by its own flags. Those are written for flash-attn, and
+    may differ from the mask, which is all that eager attention looks at.
+    """
     padding, q_offset = request.get("attention_mask"), request.get("q_offset", 0)
     window, end = request.get("local_size"), request.get("kv_offset", 0) + request["kv_length"]
     # A static cache has unused slots after the rows, and keeps its offset on the device.
     rows_are_last = isinstance(q_offset, int) and q_offset + request["q_length"] == end
-    causal = request.get("allow_is_causal_skip") and rows_are_last
+    # The skips are allowed only if the model has laid nothing over the plain pattern.
+    causal = bool(request.get("allow_is_causal_skip") and rows_are_last)
     bidirectional = request.get("allow_is_bidirectional_skip") and (rows_are_last or window is None)
-    # Some models (Qwen2-MoE, PhiMoE) tell their window only to the mask, so the mask must hold it.
-    window_matters = window is not None and request["kv_length"] > window
+    longest = max(request["q_length"], request["kv_length"])
+    window_matters = window is not None and longest > window
+    # Eager attention gets no mask for unpadded keys that are fewer than the window, however many the rows.
+    drops_window = request.get("allow_is_bidirectional_skip") and window and request["kv_length"] < window
+
     if (causal or bidirectional) and not window_matters and (padding is None or padding.shape[-1] == end):
-        return padding
+        if padding is None:
+            mask = torch.ones(request["batch_size"], end, dtype=torch.bool, device=request["device"])
+        else:
+            mask = padding.view_as(padding)  # the model's other masks start from the same tensor
+        setattr(mask, _PATTERN, _Pattern(causal, hides_more=padding is not None))
+        return mask
+
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    mask = sdpa_mask(**request)
-    assert mask is not None
-    mask = mask.contiguous()  # once, not in every layer
-    setattr(mask, _REFINES_FLAGS, bool(causal or bidirectional))
+    full_mask = sdpa_mask(**request)
+    assert full_mask is not None
+    if drops_window and window_matters:
+        full_mask = full_mask | (True if padding is None else padding.all())
+    mask = full_mask.contiguous()  # once, not in every layer
+    # A causal window or chunk counts the row's own position, and a two-sided window does not.
+    reach = window - causal if window and window_matters and (causal or bidirectional) else -1
+    setattr(mask, _PATTERN, _Pattern(causal, reach, reach))
     return mask
 
 
 def mask_options(
     mask: Tensor, packing: tuple[Tensor, Tensor] | None, batch: int, q_len: int, kv_len: int
 ) -> ops.Options:
-    """The options for `mask`, and for `packing`: the offsets of the rows and keys of packed prompts."""
-    options = ops.Options()
+    """The options for `mask`, and for `packing`: the offsets of the rows and keys of packed prompts.
+
+    They override the layer's flags, unless `mask` is padding that the model passed on by itself.
+    """
+    options = ops.make_options()
+    if pattern := getattr(mask, _PATTERN, _Pattern() if mask.dim() == 4 else None):
+        options = ops.make_options(
+            causal=pattern.causal, window_left=pattern.window_left, window_right=pattern.window_right
+        )
+        if not pattern.hides_more:
+            return options
     if mask.dim() == 2:
         mask = mask[:, None, None, -kv_len:].bool()
-    elif mask.dim() == 4 and mask.shape[1] == 1 and mask.dtype == torch.bool:
-        if not getattr(mask, _REFINES_FLAGS, False):
-            options = ops.Options(causal=False, window_left=-1, window_right=-1)
-    else:
+    elif not (mask.dim() == 4 and mask.shape[1] == 1 and mask.dtype == torch.bool):
         raise NotImplementedError(
             f"fmha does not support an attention_mask of {mask.dtype} {list(mask.shape)}; "
             "accepted: [B, keys], or bool [B, 1, rows, keys]"

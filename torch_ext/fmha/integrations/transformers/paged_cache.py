@@ -46,12 +46,17 @@ class LayerCache:
         if self.window is not None:
             options["window_left"] = self.window - 1  # not every model passes its window on
             out = self._attend_ring(q, k, v, options)
-            ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
+            self._write(k, v)
             return out
-        ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
+        self._write(k, v)
         table = self.read_slots if len(self.read_slots) else self.write_slots
         options["kv_indptr"] = self.cu_seqlens_k
         return ops.batch_prefill(q, self.k_pool, self.v_pool, self.cu_seqlens_q, table, **options)[0]
+
+    def _write(self, k: Tensor, v: Tensor) -> None:
+        """The pools are one buffer, a page apart. `append_kv` refuses caches that overlap."""
+        self.k_pool.index_copy_(0, self.write_slots, k.to(self.k_pool.dtype))
+        self.v_pool.index_copy_(0, self.write_slots, v.to(self.v_pool.dtype))
 
     def _attend_ring(self, q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> Tensor:
         """A sliding layer's new keys will overwrite ones still needed, so old and new are read apart."""
@@ -63,7 +68,7 @@ class LayerCache:
             return new[0]
         # Each request's read slots end with one placeholder for each new key.
         old_lens = self.cu_seqlens_k.diff() - cu_seqlens_q.diff()
-        options |= ops.Options(
+        options |= ops.make_options(
             kv_indptr=self.cu_seqlens_k, seqlens_k=old_lens, q_offsets=old_lens, sink_logits=None
         )
         old = ops.batch_prefill(q, self.k_pool, self.v_pool, cu_seqlens_q, self.read_slots, **options)
@@ -95,7 +100,7 @@ def defer_updates_for(implementation: str) -> None:
             write_slots=kwargs["write_index"][allocator.index],
             cu_seqlens_q=kwargs["cu_seq_lens_q"],
             cu_seqlens_k=kwargs["cu_seq_lens_k"][allocator.layer_type],
-            hints=ops.Options(
+            hints=ops.make_options(
                 max_seqlen_q=kwargs["max_length_q"], max_seqlen_k=kwargs["max_length_k"][allocator.layer_type]
             ),
             window=allocator.sliding_window
