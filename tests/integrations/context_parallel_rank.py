@@ -3,12 +3,15 @@
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
 from fmha.distributed import context_parallel_prefill
 from fmha.testing import make_batch
+from fmha.testing.case_header import INPUTS
 
 Q_LENS, KV_LENS = [30, 1, 0, 6, 4], [30, 41, 5, 19, 0]
 # Where each request's keys are cut. Runs start inside pages and among the sink tokens, and some are empty.
@@ -56,10 +59,56 @@ def run_of_keys(starts, stops, dtype=torch.float32, table="block", masked=False,
     return batch.replace(**options)
 
 
+def outcome(function, rank, spoil=lambda arguments: {}, use=lambda result: result):
+    """The result or the error of a causal call on two ranks."""
+    starts, stops = [[0] * 5, *CUTS["two ranks"], KV_LENS][rank:][:2]
+    batch = run_of_keys(starts, stops, causal=True)
+    arguments = dict(zip(INPUTS, batch.args, strict=True), **batch.options)
+    arguments |= dict(key_starts=torch.tensor(starts), total_seqlens_k=torch.tensor(KV_LENS))
+    try:
+        return use(function(**arguments | spoil(arguments)))
+    except Exception as error:
+        return str(error)
+
+
+# What rank 1 gets wrong.
+FAULTS = {
+    "page id": lambda a: dict(page_table=torch.full_like(a["page_table"], 1000)),
+    "option": lambda a: dict(window_left=-2),
+    "key_starts": lambda a: dict(key_starts=a["key_starts"][:1]),
+    "keyword": lambda a: dict(casual=True),
+    "tangent": lambda a: dict(q=forward_ad.make_dual(a["q"], a["q"])),
+    "rows": lambda a: dict(q=torch.cat([a["q"], a["q"]])),
+}
+
+
+def failures(rank):
+    """For each fault, its outcome and that of a sound call after it."""
+
+    def fail_then_go_on(function, fault):
+        return outcome(function, rank, FAULTS[fault] if rank else lambda a: {}), outcome(function, rank)
+
+    eager = context_parallel_prefill
+    compiled = torch.compile(eager, fullgraph=True, backend="aot_eager")
+    with forward_ad.dual_level():
+        results = {fault: fail_then_go_on(eager, fault) for fault in FAULTS}
+    results["compiled"] = fail_then_go_on(compiled, "page id")
+    with mock.patch("fmha._gather._has_cpu_backend", return_value=False):
+        results["as with NCCL alone"] = fail_then_go_on(eager, "page id")
+    for name, function in (("backward", eager), ("compiled backward", compiled)):
+        results[name] = outcome(
+            function,
+            rank,
+            lambda a: dict(q=a["q"].requires_grad_()),
+            lambda result: result[0].sum().backward(),
+        )
+    return results
+
+
 def main(folder, rank, ranks):
     store, limit = (folder / "store").as_uri(), timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=limit)
-    results = {}
+    results = failures(rank) if ranks == 2 else {}
     for sharding, cuts in CUTS.items():
         # With three processes, the two-rank cases run in a group that leaves out process 0.
         members = list(range(ranks))[-len(cuts) - 1 :]

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -29,9 +30,14 @@ def run_ranks(folder, ranks):
     return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
 
 
+@pytest.fixture(scope="module")
+def results_of(tmp_path_factory):
+    return functools.cache(lambda ranks: run_ranks(tmp_path_factory.mktemp("ranks"), ranks))
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_every_rank_gets_the_one_process_result(ranks, tmp_path, subtests):
-    by_rank = run_ranks(tmp_path, ranks)
+def test_every_rank_gets_the_one_process_result(ranks, results_of, subtests):
+    by_rank = results_of(ranks)
     for sharding in (name for name, cuts in CUTS.items() if len(cuts) < ranks):
         for case, options in CASES.items():
             with subtests.test(f"{sharding}: {case}"):
@@ -42,6 +48,38 @@ def test_every_rank_gets_the_one_process_result(ranks, tmp_path, subtests):
                     torch.testing.assert_close(first, fmha.batch_prefill(*whole.args, **whole.options))
                 for other in others:
                     assert_same_bits(other, first)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("page id", "1000"),
+        ("option", "window_left"),
+        ("key_starts", "key_starts must be"),
+        ("keyword", "casual"),
+        ("tangent", "forward-mode"),
+        ("rows", "rank 1 has an out of torch.float32 [86, 4, 64]"),
+        ("compiled", "1000"),
+        ("as with NCCL alone", None),
+    ],
+)
+def test_ranks_fail_together_and_go_on(results_of, fault, cause):
+    (sound, first_later), (faulty, second_later) = (results[fault] for results in results_of(2))
+    if cause is None:
+        assert all(x.isnan().all() for x in sound)
+        assert "1000" in faulty
+    else:
+        assert sound.startswith("fmha: rank 1 ")
+        assert cause in sound
+        assert cause.removeprefix("rank 1 ") in faulty
+    whole = run_of_keys([0] * 5, KV_LENS, causal=True)
+    for later in (first_later, second_later):
+        assert_close(later, *whole.args, **whole.options)
+
+
+@pytest.mark.parametrize("name", ["backward", "compiled backward"])
+def test_a_backward_pass_raises(results_of, name):
+    assert all("no backward pass" in results[name] for results in results_of(2))
 
 
 def test_bad_key_starts_are_named():

@@ -84,7 +84,7 @@ def _tie(written: Tensor, sources: list[Tensor], is_cache: bool) -> None:
     _WithoutBackward.apply(written, *sources, lambda: written)
 
 
-def _functional_kernel(op: Any, keyset: Any, *args: Any, **options: Any) -> Any:
+def functional_kernel(op: Any, keyset: Any, *args: Any, **options: Any) -> Any:
     def run() -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **options)
@@ -129,7 +129,7 @@ def register() -> None:
         "fmha::_refuse_gradient", lambda grad, like: torch.empty_like(like), lib=_registrations
     )
     for names, key, kernel in (
-        (("batch_prefill", "merge_states"), "Autograd", _functional_kernel),
+        (("batch_prefill", "merge_states"), "Autograd", functional_kernel),
         (WRITING_OPS, "Autograd", _writing_kernel),
         (WRITING_OPS, "ADInplaceOrView", _version_kernel),  # reached only under inference_mode
     ):

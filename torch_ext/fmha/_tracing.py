@@ -16,7 +16,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _registrations = torch.library.Library("fmha", "FRAGMENT")
 
 
-def _batch_prefill_results(q: Tensor, v_cache: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+def batch_prefill_results(q: Tensor, v_cache: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     torch._check(q.dim() == 3, lambda: f"fmha: q must have shape [T, Hq, D], got {list(q.shape)}")
     torch._check(3 <= v_cache.dim() <= 5, lambda: f"fmha: v_cache must have rank 3 to 5, got {v_cache.dim()}")
     rows, heads, _head_size = q.shape
@@ -49,7 +49,7 @@ def _fake(name: str, results: Callable[..., Any], *args: Any, **options: Any) ->
 
 def register() -> None:
     results: dict[str, Callable[..., Any]] = {
-        "batch_prefill": _batch_prefill_results,
+        "batch_prefill": batch_prefill_results,
         "batch_prefill_out": _no_results,
         "append_kv": _no_results,
         "merge_states": _merge_states_results,

@@ -1,13 +1,22 @@
 """Context-parallel prefill on `torch.distributed`. See docs/distributed.md."""
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from typing_extensions import Unpack
 
 from fmha import ops
+from fmha._autograd import functional_kernel, without_backward
+from fmha._gather import Result, gather_results
+from fmha._schema import operator
+from fmha._tracing import batch_prefill_results
 
 _INT32_MIN = -(2**31)
+_registrations = torch.library.Library("fmha", "FRAGMENT")
 
 
 def context_parallel_prefill(
@@ -28,20 +37,53 @@ def context_parallel_prefill(
     table, lengths, `custom_mask` columns and K and V descales describe that run. `q_offsets`, windows,
     `sink_tokens` and ALiBi distances count positions in the whole request.
 
+    If the call fails on one rank, the others raise too or get NaN, and later calls are not affected.
+
     Args:
         key_starts: `[B]`, the position of the first key of this rank's run.
         total_seqlens_k: `[B]`, the number of keys on all ranks together.
     """
+    tensors = (q, k_cache, v_cache, cu_seqlens_q, page_table, key_starts, total_seqlens_k)
+    if torch.compiler.is_compiling():  # traced into the graph, a failure could not be caught
+        name = (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
+        return torch.ops.fmha._context_parallel_prefill(name, *tensors, **ops.with_plain_hints(options))
+    return _prefill(group, *tensors, **options)
+
+
+def _prefill(group: dist.ProcessGroup | None, /, *tensors: Tensor, **options: Any) -> Result:
+    if not dist.is_initialized() or (rank := dist.get_rank(group)) < 0:
+        _check_runs(tensors[3], *tensors[5:])
+        raise ValueError("fmha: this process is not in group")
+    attend, blank = partial(_attend_to_run, rank, *tensors, **options), partial(_blank_results, "", *tensors)
+    outs, lses = gather_results(attend, blank, group)
+    return without_backward(partial(ops.merge_states, outs, lses), *tensors, **options)
+
+
+def _blank_results(_group: str, q: Tensor, _k_cache: Tensor, v_cache: Tensor, *_: Any, **__: Any) -> Result:
+    return batch_prefill_results(q, v_cache)
+
+
+def _check_runs(cu_seqlens_q: Tensor, key_starts: Tensor, total_seqlens_k: Tensor) -> None:
     requests = len(cu_seqlens_q) - 1
     for name, tensor in (("key_starts", key_starts), ("total_seqlens_k", total_seqlens_k)):
         if tensor.shape != (requests,) or tensor.dtype not in (torch.int32, torch.int64):
             raise ValueError(
                 f"fmha: {name} must be int32 or int64 [{requests}], got {tensor.dtype} {list(tensor.shape)}"
             )
-    rank = dist.get_rank(group)
-    if rank < 0:
-        raise ValueError("fmha: this process is not in group")
 
+
+def _attend_to_run(
+    rank: int,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    page_table: Tensor,
+    key_starts: Tensor,
+    total_seqlens_k: Tensor,
+    **options: Unpack[ops.Options],
+) -> Result:
+    _check_runs(cu_seqlens_q, key_starts, total_seqlens_k)
     positions = options.get("q_offsets")
     if positions is None:
         positions = total_seqlens_k - cu_seqlens_q.diff()
@@ -57,16 +99,8 @@ def context_parallel_prefill(
         in_window = ops.batch_prefill(*tensors, **options)
         before_window = _attend_before_window(*tensors, sink_tokens, key_starts, options)
         outs, lses = zip(in_window, before_window, strict=True)
-        out, lse = ops.merge_states(torch.stack(outs), torch.stack(lses))
-    else:
-        out, lse = ops.batch_prefill(*tensors, **options)
-    return ops.merge_states(_all_gather(out, group), _all_gather(lse, group))
-
-
-def _all_gather(part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    parts = part.new_empty((dist.get_world_size(group), *part.shape))
-    dist.all_gather(list(parts), part.contiguous(), group=group)
-    return parts
+        return ops.merge_states(torch.stack(outs), torch.stack(lses))
+    return ops.batch_prefill(*tensors, **options)
 
 
 def _attend_before_window(
@@ -128,3 +162,21 @@ def _kv_lens(k_cache: Tensor, options: ops.Options) -> Tensor:
         return pages
     page_size = k_cache.shape[1 if k_cache.dim() == 4 else 3]
     return torch.where(pages > 0, (pages - 1) * page_size + last_page_lens, 0)
+
+
+def _prefill_in_named_group(name: Any, *tensors: Tensor, **options: Any) -> Result:
+    return _prefill(dist.distributed_c10d._resolve_process_group(name), *tensors, **options)
+
+
+def _register() -> None:
+    """The whole call as one op, for compiled graphs."""
+    name, signature = "_context_parallel_prefill", str(operator("batch_prefill")._schema).partition("(")[2]
+    signature = signature.replace("*", "Tensor key_starts, Tensor total_seqlens_k, *")
+    _registrations.define(f"{name}(str group, {signature}")
+    _registrations.impl(name, _prefill_in_named_group, "CompositeExplicitAutograd")
+    _registrations.impl(name, partial(functional_kernel, operator(name)), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"fmha::{name}", _blank_results, lib=_registrations)
+    _register_effectful_op(operator(name), _EffectType.ORDERED)  # even if this rank drops the result
+
+
+_register()
