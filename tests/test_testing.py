@@ -215,6 +215,17 @@ def test_a_long_row_is_held_by_itself(dtype, factor):
         assert_close((out, lse), *batch.args, **batch.options)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("lost_keys", [64, 2048], ids=["tile", "split"])
+def test_losing_part_of_a_long_context_shows(dtype, lost_keys):
+    batch = make_batch([70, 1], [70, 32768], heads=2, kv_heads=1, dtype=dtype, causal=True, mask_density=1.0)
+    mask = batch.options["custom_mask"].clone()
+    mask[20_000 : 20_000 + lost_keys] = False
+    out, _ = rounded_reference(batch.replace(custom_mask=mask))
+    with pytest.raises(AssertionError, match=r"out is wrong .* \(70, "):
+        assert_close(out, *batch.args, **batch.options)
+
+
 @pytest.mark.parametrize("keys", [1_000_000, pytest.param(7_500_000, marks=pytest.mark.slow)])
 def test_ten_percent_shows_where_fp16_probabilities_underflow(keys):
     """Every key is the one page's only token, so the probabilities round alike."""

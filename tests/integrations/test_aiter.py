@@ -103,21 +103,19 @@ def test_hints_given_as_tensors_compile(given_out):
 def test_deterministic_bits_do_not_depend_on_the_batch(backend, peer, monkeypatch):
     if backend.name != "cpu":
         monkeypatch.setattr(ops, "batch_prefill", backend.batch_prefill)
-    lens = [1024] + [1] * 639
-    batch = make_batch(
-        [1] * 640, lens, heads=1, page_size=1, layout="flat", table="csr_tokens", shuffle=False
-    )
+    batch = make_batch([1], [1024], heads=1)
 
     def first_row(requests):
-        tensors = batch.q[:requests], batch.k_cache, batch.v_cache, batch.cu_seqlens_q[: requests + 1]
-        kv_indptr = batch.options["kv_indptr"][: requests + 1]
+        tensors = batch.q.repeat(requests, 1, 1), batch.k_cache, batch.v_cache, torch.arange(requests + 1)
+        lens = torch.full((requests,), 1024)
+        shared = dict(block_table=batch.page_table.expand(requests, -1), deterministic=True)
         if peer == "aiter":
             out, lse = mha_batch_prefill_func(
-                *tensors, kv_indptr, batch.page_table, 1, 1024, deterministic=True, return_lse=True
+                *tensors, None, None, 1, 1024, seqlen_k=lens, return_lse=True, **shared
             )
         else:
             out, lse, _ = flash_attn_varlen_func(
-                *tensors, kv_indptr, 1, 1024, deterministic=True, return_attn_probs=True
+                *tensors, None, 1, 1024, seqused_k=lens, return_attn_probs=True, **shared
             )
         return out[0], lse[:, 0]
 
