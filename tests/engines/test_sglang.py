@@ -9,10 +9,11 @@ import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MHATokenToKVPoolMXFP8, ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.runner.metadata_glue_graph import MetadataGlueGraph
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
@@ -179,7 +180,21 @@ def test_a_recorded_decode_step_replays_with_padding(make_pool):
         talk.check(out, window_left=20)
 
 
+def test_sglangs_metadata_graph_leaves_the_page_table_to_the_host():
+    engine, glue = Engine(plain_pool(1)), MetadataGlueGraph("cpu", strict=True)
+    engine.backend.init_cuda_graph_state(max_bs=REQUESTS, max_num_tokens=REQUESTS)
+    for length in range(1, glue.NUM_WARMUP + 3):
+        glue.run(engine.backend, engine.batch(ForwardMode.DECODE, [1] * 3, [length] * 3), key=REQUESTS)
+    (table,) = engine.backend.forward_metadata.page_tables.values()
+    assert not glue.is_captured(REQUESTS)
+    assert torch.equal(table[:, :length], engine.table[ROWS, :length])
+
+
 def test_what_cannot_be_honoured_is_named():
+    with pytest.raises(NotImplementedError, match="e5m2"):
+        Engine(plain_pool(1, torch.float8_e5m2))
+    with pytest.raises(NotImplementedError, match="mxfp8"):
+        Engine(MHATokenToKVPoolMXFP8(SLOTS, 16, torch.float8_e4m3fn, KV_HEADS, HEAD_DIM, 2, "cpu", False))
     with pytest.raises(NotImplementedError, match="speculative_algorithm"):
         Engine(plain_pool(1), speculation="EAGLE")
     with pytest.raises(NotImplementedError, match="is_cross_attention"):

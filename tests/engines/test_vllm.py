@@ -1,6 +1,10 @@
 """Drives vLLM's own `Attention` layer, configuration, metadata and cache views, on CPU tensors."""
 
+import pickle
+import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -18,8 +22,8 @@ from vllm.v1.kv_cache_interface import KVCacheTensor, compute_layout_strides, cr
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from tests.engines.dense import HEAD_DIM, HEADS, KV_HEADS, SCALE, Conversations, offsets
+from tests.helpers import ROOT
 from tests.integrations.recording import Recording
-from tests.integrations.snippets import snippets
 
 PAGE_SIZE, PAGES, REQUESTS = 16, 16, 3
 # Prefill, a chunk among decodes, and decode.
@@ -99,16 +103,44 @@ class Engine:
             assert (out[-5:] == 0).all()
 
 
-def test_the_documented_flag_selects_the_plugin(plugin, monkeypatch):
+def documented_spellings(place):
+    rows = re.findall(rf"^\| {place} \|(.*)", (ROOT / "docs" / "vllm.md").read_text(), re.M)
+    spellings = re.findall("`(.*?)`", "".join(rows))
+    assert spellings
+    return spellings
+
+
+def in_a_new_process(source):
+    """Where no plugin has been loaded yet."""
+    subprocess.run([sys.executable, "-c", source], check=True)
+
+
+@pytest.mark.parametrize("flags", documented_spellings("Command line"))
+def test_the_documented_flags_select_the_plugin(plugin, monkeypatch, flags):
     monkeypatch.setattr(current_platform, "device_type", "cpu")  # the parser wants a default device
-    (command,) = snippets("vllm.md", "sh")
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    chosen = parser.parse_args(shlex.split(command)[3:]).attention_backend
+    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(shlex.split(flags))
+    chosen = parsed.attention_backend or parsed.attention_config.backend
     assert AttentionConfig(backend=chosen).backend.get_class() is plugin
     assert plugin.__module__ == "fmha.integrations.vllm.backend"
 
 
-def test_vllm_accepts_what_works_and_refuses_the_rest(plugin):
+@pytest.mark.parametrize("argument", documented_spellings("Python"))
+def test_the_documented_arguments_select_the_plugin(argument):
+    in_a_new_process(f"""
+from vllm import EngineArgs
+from vllm.config import AttentionConfig
+arguments = EngineArgs({argument})
+chosen = arguments.attention_backend or arguments.attention_config.backend
+assert AttentionConfig(backend=chosen).backend.name == "FMHA"
+""")
+
+
+def test_the_choice_can_be_unpickled_before_any_plugin_loads(plugin):
+    saved = pickle.dumps(AttentionConfig(backend="FMHA").backend)
+    in_a_new_process(f"import pickle; member = pickle.loads({saved}); assert member is type(member).FMHA")
+
+
+def test_vllm_accepts_what_works_and_refuses_the_rest(plugin, monkeypatch):
     def objections(**changes):
         flags = dict.fromkeys(["use_mla", "use_sparse", "use_mm_prefix"], False)
         flags |= dict.fromkeys(["has_sink", "has_sliding_window", "use_per_head_quant_scales"], True)
@@ -122,6 +154,10 @@ def test_vllm_accepts_what_works_and_refuses_the_rest(plugin):
     assert objections(kv_cache_dtype="fp8_e5m2") == ["kv_cache_dtype not supported"]
     assert objections(use_mla=True) == ["MLA not supported"]
     assert "attention type" in objections(attn_type="encoder_decoder")[0]
+    assert objections(head_size=72, kv_cache_dtype="auto") == []
+    assert "multiple of 16" in objections(head_size=72)[0]
+    monkeypatch.setattr(current_platform, "is_cpu", lambda: False)
+    assert objections(dtype=torch.float32) == ["float32 is supported only on the CPU"]
 
 
 @pytest.mark.parametrize("layout", KVCacheLayout, ids=lambda layout: layout.name)

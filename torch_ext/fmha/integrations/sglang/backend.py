@@ -7,7 +7,12 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool, window_write_locs
+from sglang.srt.mem_cache.memory_pool import (
+    KVWriteLoc,
+    MHATokenToKVPool,
+    MHATokenToKVPoolMXFP8,
+    window_write_locs,
+)
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
@@ -28,6 +33,9 @@ class Metadata:
 
 
 class FmhaBackend(AttentionBackend):
+    # The host picks each step's table width, which SGLang's metadata graph would freeze.
+    requires_eager_metadata = True
+
     def __init__(self, model_runner: Any) -> None:
         super().__init__()
         self.req_to_token_pool = model_runner.req_to_token_pool
@@ -159,5 +167,7 @@ def _check_pool(pool: Any) -> None:
     refuse(**{f"the KV pool {type(pool).__name__}": not isinstance(pool, MHATokenToKVPool)})
     refuse(
         fp4_kv_cache=pool.is_quantized_kv_cache,
+        mxfp8_kv_cache=isinstance(pool, MHATokenToKVPoolMXFP8),
+        fp8_e5m2_kv_cache=pool.dtype == torch.float8_e5m2,
         **{f"kv_cache_layout {pool.kv_cache_layout}": pool.kv_cache_layout not in ("nhd", "hnd")},
     )

@@ -26,7 +26,7 @@ _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
 class FmhaBackend(AttentionBackend):
-    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16]
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8_CACHES]
     forward_includes_kv_cache_update = False
 
@@ -73,6 +73,16 @@ class FmhaBackend(AttentionBackend):
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any, **named: Any
+    ) -> str | None:
+        if dtype == torch.float32 and not current_platform.is_cpu():
+            return "float32 is supported only on the CPU"
+        if kv_cache_dtype in _FP8_CACHES and head_size % 16:
+            return "an FP8 cache needs a head_size that is a multiple of 16"
+        return None
 
 
 @dataclass
