@@ -124,6 +124,18 @@ def test_the_caches_may_be_one_if_k_and_v_are(backend):
         backend.append_kv(k, k, cache, cache, slots, k_descale=torch.tensor(2.0))
 
 
+@pytest.mark.parametrize("k_first", [True, False])
+def test_the_caches_may_view_one_pool_a_page_apart(backend, k_first):
+    k, v, pool, _ = new_rows_and_pool()
+    pool, slots = pool.flatten(0, 1), torch.tensor([1, 10])
+    caches = (pool[:-1], pool[1:]) if k_first else (pool[1:], pool[:-1])
+    backend.append_kv(k, v, *caches, slots)
+    assert_same_bits([cache.flatten(0, 1)[slots] for cache in caches], [k, v])
+    if not backend.gpu_like:
+        with pytest.raises(RuntimeError, match=r"slot [15] of k_cache .* with slot [15] of v_cache"):
+            backend.append_kv(k, v, *caches, torch.tensor([5, 1]))
+
+
 def test_the_cpu_copies_one_page_of_a_pool_to_another():
     pool = torch.randn(2, 3, 4, 2, 64, generator=torch.Generator().manual_seed(0))
     fmha.append_kv(*pool[:, 1], *pool, torch.arange(8, 12))

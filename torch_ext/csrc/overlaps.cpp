@@ -1,6 +1,9 @@
 #include "overlaps.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <tuple>
+#include <vector>
 
 #include "core/append_kv.h"
 #include "error.h"
@@ -82,34 +85,59 @@ bool covers_only_its_own_q(const PrefillParams& params) {
               .overlaps_itself();
 }
 
-// As where V is K, or its first channels.
-bool writes_the_same_values_twice(const AppendParams& params) {
-  const auto of_cache = [](const CacheView& view) {
+// Where both caches view one pool in the same way, by how many pages V's view lies after K's.
+std::optional<int64_t> pages_between_views(const PagedCache& cache) {
+  const CacheView &k = cache.k, &v = cache.v;
+  const auto strides = [](const CacheView& view) {
+    return std::tie(view.page_stride, view.token_stride, view.head_stride);
+  };
+  if (!k.is_linear() || strides(k) != strides(v)) return std::nullopt;
+  const int64_t distance = static_cast<char*>(v.data) - static_cast<char*>(k.data);
+  const int64_t pages = k.page_stride > 0 ? distance / k.page_stride : 0;
+  Footprint pool(k.data, larger(k.channels, v.channels) * element_size(k.type));
+  pool.repeat(cache.heads, k.head_stride).repeat(cache.page_size.value(), k.token_stride);
+  pool.repeat(cache.pages + std::abs(pages), k.page_stride);
+  if (pages * k.page_stride != distance || pool.overlaps_itself()) return std::nullopt;
+  return pages;
+}
+
+bool has_one_source(const AppendParams& params) {
+  const auto form = [](const DescaleView& view) {
     return std::tie(view.data, view.page_stride, view.token_stride, view.head_stride);
   };
-  const auto of_descale = [](const DescaleView& view) {
-    return std::tie(view.data, view.page_stride, view.token_stride, view.head_stride);
-  };
-  const PagedCache& cache = params.cache;
-  return cache.k.is_linear() && of_cache(cache.k) == of_cache(cache.v) &&
-         of_descale(cache.k_descale) == of_descale(cache.v_descale) &&
-         placement(params.k) == placement(params.v);
+  return placement(params.k) == placement(params.v) &&
+         form(params.cache.k_descale) == form(params.cache.v_descale);
+}
+
+std::vector<int64_t> written_slots(const AppendParams& params) {
+  std::vector<int64_t> slots;
+  for (int row = 0; row < params.rows; ++row) {
+    const int64_t slot = params.slots.at<HostAddress>(row);
+    if (slot_in_pool(params.cache, slot)) slots.push_back(slot);
+  }
+  std::sort(slots.begin(), slots.end());
+  return slots;
 }
 
 void require_outside_written_slots(Named source, const char* cache_name, const CacheView& view,
                                    const AppendParams& params) {
   const Footprint read = footprint_of(*source.tensor);
   const int64_t page_size = params.cache.page_size.value();
-  for (int row = 0; row < params.rows; ++row) {
-    const int64_t slot = params.slots.at<HostAddress>(row);
-    if (!slot_in_pool(params.cache, slot)) continue;
-    Footprint written(
-        static_cast<const char*>(view.data) + view.slot_offset(slot / page_size, slot % page_size, 0),
-        element_size(view.type) << view.channel_shift);
-    written.repeat(view.channels >> view.channel_shift, view.channel_stride)
-        .repeat(params.cache.heads, view.head_stride);
+  for (const int64_t slot : written_slots(params)) {
+    Footprint written(static_cast<char*>(view.data) + view.slot_offset(slot / page_size, slot % page_size, 0),
+                      element_size(view.type) << view.channel_shift);
+    written.repeat(view.channels >> view.channel_shift, view.channel_stride);
+    written.repeat(params.cache.heads, view.head_stride);
     FMHA_REQUIRE(!written.overlaps(read), "slot ", slot, " of ", cache_name,
                  " is written, so it must not share memory with ", source.name);
+  }
+}
+
+void require_no_slots_apart_by(int64_t distance, const AppendParams& params) {
+  const std::vector<int64_t> slots = written_slots(params);
+  for (const int64_t slot : slots) {
+    FMHA_REQUIRE(!std::binary_search(slots.begin(), slots.end(), slot + distance), "slot ", slot + distance,
+                 " of k_cache is written, so it must not share memory with slot ", slot, " of v_cache");
   }
 }
 
@@ -145,7 +173,14 @@ void check_overlaps(const AppendArguments& arguments, const AppendParams& params
   };
   const Written k_cache = check_cache("k_cache", arguments.k_cache, params.cache.k);
   check_cache("v_cache", arguments.v_cache, params.cache.v);
-  if (!writes_the_same_values_twice(params)) k_cache.require_apart_from({{"v_cache", arguments.v_cache}});
+  if (!k_cache.overlaps({"v_cache", arguments.v_cache})) return;
+
+  const std::optional<int64_t> pages = pages_between_views(params.cache);
+  FMHA_REQUIRE(pages && (*pages != 0 || has_one_source(params)),
+               "k_cache is written, so it must not share memory with v_cache");
+  if (*pages != 0 && device == DeviceKind::cpu) {
+    require_no_slots_apart_by(*pages * params.cache.page_size.value(), params);
+  }
 }
 
 }  // namespace fmha

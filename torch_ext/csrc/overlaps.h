@@ -10,7 +10,8 @@ namespace fmha {
 void check_overlaps(const PrefillArguments& arguments, const Tensor& out, const OptionalTensor& lse,
                     const PrefillParams& params);
 
-// The two caches may be one if k and v are. On the CPU, k and v may lie in slots that are not written.
+// The two caches may be one if k and v are, or may view one pool whole pages apart, as in transformers. On
+// the CPU, k and v may lie in slots that are not written.
 void check_overlaps(const AppendArguments& arguments, const AppendParams& params, DeviceKind device);
 
 }  // namespace fmha

@@ -46,17 +46,12 @@ class LayerCache:
         if self.window is not None:
             options["window_left"] = self.window - 1  # not every model passes its window on
             out = self._attend_ring(q, k, v, options)
-            self._write(k, v)
+            ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
             return out
-        self._write(k, v)
+        ops.append_kv(k, v, self.k_pool, self.v_pool, self.write_slots)
         table = self.read_slots if len(self.read_slots) else self.write_slots
         options["kv_indptr"] = self.cu_seqlens_k
         return ops.batch_prefill(q, self.k_pool, self.v_pool, self.cu_seqlens_q, table, **options)[0]
-
-    def _write(self, k: Tensor, v: Tensor) -> None:
-        """The pools are one buffer, a page apart. `append_kv` refuses caches that overlap."""
-        self.k_pool.index_copy_(0, self.write_slots, k.to(self.k_pool.dtype))
-        self.v_pool.index_copy_(0, self.write_slots, v.to(self.v_pool.dtype))
 
     def _attend_ring(self, q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> Tensor:
         """A sliding layer's new keys will overwrite ones still needed, so old and new are read apart."""
