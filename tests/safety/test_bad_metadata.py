@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fmha
-from fmha.testing import make_batch
+from fmha.testing import assert_close, make_batch
 from tests.backends import GPU_LIKE, REAL_GPU, on
 from tests.helpers import FP16, INT32_MAX, assert_same_bits, rows_of, simple
 
@@ -127,7 +127,9 @@ def test_a_gpu_spoils_only_the_faulty_request(backend, fault, options):
             assert all_nan, f"request {b}"
         elif not (all_nan and b in fault.may_spoil):
             # A fault can change how the others' keys are split, and so their last bit.
-            torch.testing.assert_close(rows_of(actual, rows), rows_of(expected, rows), rtol=2e-3, atol=1e-3)
+            for whole, part in zip(rows_of(expected, rows), rows_of(actual, rows), strict=True):
+                whole.copy_(part)
+    assert_close(expected, *good.args, **good.options)
 
 
 @on(*GPU_LIKE)

@@ -95,13 +95,12 @@ def check_request(result, batch, b, verdict):
 def check_bad_page(out, alone):
     """Two different good pages stand in for the bad ones; a row that can tell them apart sees a bad page."""
     table, pool = alone.page_table, len(alone.k_cache)
-    stand_ins = (
+    on_page_0, on_page_1 = (
         alone.replace(page_table=table.where((table >= 0) & (table < pool), page)) for page in (0, 1)
     )
-    first, second = (reference(*x.args, **x.options)[0] for x in stand_ins)
+    first, second = (reference(*x.args, **x.options)[0] for x in (on_page_0, on_page_1))
     assert out[first != second].isnan().all()
-    right = ~out.isnan()
-    torch.testing.assert_close(out[right].double(), first[right], rtol=2e-3, atol=2e-3)
+    assert_close(out.where(~out.isnan(), first.to(out.dtype)), *on_page_0.args, **on_page_0.options)
 
 
 @fuzz
