@@ -46,7 +46,8 @@ def check_reported():
     passed = {}
 
     def check(backend, length, pool_pages, layout, descales):
-        batch = reported_batch(length, pool_pages, layout, **descales)
+        with torch.device(backend.device):
+            batch = reported_batch(length, pool_pages, layout, **descales)
         [result] = run_guarded(backend, [batch])
         problem = (length, bool(descales))
         if problem not in passed or not all(map(torch.equal, result, passed[problem])):

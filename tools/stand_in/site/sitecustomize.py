@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import warnings
 
 if stub := os.environ.get("FMHA_STAND_IN_LIBTORCH_HIP"):
     ctypes.CDLL(stub, ctypes.RTLD_LOCAL)  # as a ROCm torch loads the real one
@@ -9,4 +10,6 @@ if stub := os.environ.get("FMHA_STAND_IN_LIBTORCH_HIP"):
 if os.environ.get("FMHA_STAND_IN_HOST_KERNELS"):
     import host_kernels
 
-    host_kernels.register()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")  # that they are overridden
+        host_kernels.register()
