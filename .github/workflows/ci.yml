@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 2 * * *"
   workflow_dispatch:
 
 permissions:
@@ -12,8 +14,11 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    container: debian:12
-    timeout-minutes: 90
+    container:
+      image: debian:12
+      # ci/engines confines its servers to a network namespace, which Docker's default profiles forbid.
+      options: --security-opt seccomp=unconfined --security-opt apparmor=unconfined
+    timeout-minutes: ${{ github.event_name == 'schedule' && 300 || 90 }}
     steps:
       - run: apt-get update -qq && apt-get install -y -qq git ca-certificates curl bzip2
       - uses: actions/checkout@v4
@@ -21,7 +26,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
-      - run: bash .ci/run
+      - run: bash ${{ github.event_name == 'schedule' && 'ci/nightly' || '.ci/run' }}
 
   gpu:
     # These are our own machines, so they never run a pull request's code.
@@ -31,10 +36,11 @@ jobs:
       matrix:
         gpu: [mi300, mi355, h100]
     runs-on: [self-hosted, "${{ matrix.gpu }}"]
-    timeout-minutes: 55
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: ci/gpu
+      - run: ci/gpu quick
+      - run: ci/gpu tests sanitize bench
       - uses: actions/upload-artifact@v4
         if: always()
         with:

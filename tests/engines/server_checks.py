@@ -1,4 +1,4 @@
-"""What both engines' servers must show. `ours` is a run with our back end, and `own` one with the engine's."""
+"""What both engines' servers must show. `ours` ran with our back end, and `own` with the engine's."""
 
 import pytest
 import torch
