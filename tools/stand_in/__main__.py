@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from tools import probes, toolchain
-from tools.emulator.build import HIP, Unit, build, product_kernels, shared_library
+from tools.emulator.build import BINDING, HIP, Unit, build, product_kernels, shared_library
 from tools.probes.harness import emulated_library
 from tools.stand_in.gpus import GPUS, Gpu
 
@@ -14,7 +14,8 @@ HERE = Path(__file__).resolve().parent
 
 
 def _runtime() -> Path:
-    flags = ("-fvisibility=default", f"-I{toolchain.cuda_home() / 'include'}", "-D__HIP_PLATFORM_AMD__")
+    headers = (f"-I{toolchain.cuda_home() / 'include'}", f"-I{BINDING}")
+    flags = ("-fvisibility=default", *headers, "-D__HIP_PLATFORM_AMD__")
     units = [Unit(path, flags=flags) for path in sorted(HERE.glob("runtime/*.cpp"))]
     # Under the driver's name, so that whoever opens the driver gets this.
     return shared_library("stand_in", units, ["-Wl,-soname,libcuda.so.1"])

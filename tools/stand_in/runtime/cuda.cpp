@@ -65,8 +65,8 @@ Status cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 Status cudaMalloc(void** pointer, size_t bytes) {
   STAND_IN_CALL({
     require(bytes <= free_bytes(current_device), Error::out_of_memory);
-    *pointer = reserve(bytes);
-    map({static_cast<char*>(*pointer), bytes, current_device});
+    *pointer = bytes > 0 ? reserve(bytes) : nullptr;
+    if (*pointer) map({static_cast<char*>(*pointer), bytes, current_device});
   });
 }
 

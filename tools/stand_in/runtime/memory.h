@@ -5,7 +5,7 @@
 
 namespace stand_in {
 
-constexpr size_t kDeviceBytes = size_t{16} << 30;
+constexpr size_t kDeviceBytes = size_t{80} << 30;
 
 struct Allocation {
   char* begin;

@@ -1,6 +1,7 @@
 #include "streams.h"
 
 #include "calls.h"
+#include "floating_point_mode.h"
 #include "gpus.h"
 #include "memory.h"
 
@@ -28,6 +29,7 @@ void Stream::enqueue(Work work) {
 void Stream::run_until(uint64_t position) {
   if (has_reached(position)) return;
   const DeviceAccess access;
+  const fmha::DefaultFloatingPointMode mode;  // a GPU knows nothing of the waiting thread's
   for (; !has_reached(position); ++done_) {
     if (device_fault == Error::none) pending_.front()();
     pending_.pop_front();
