@@ -14,13 +14,17 @@ struct MfmaAccumulators {
   FMHA_DEVICE float get(int, int column) const { return block[column / 16][column % 16]; }
   FMHA_DEVICE void set(int, int column, float value) { block[column / 16][column % 16] = value; }
 
-  // Opens a rare branch that reads them all. At D = 256, some compilers would else read them every time.
+  // Opens and closes a rare branch that changes them all. At D = 256, some compilers would else copy them
+  // every time.
   FMHA_DEVICE void hold_until_here() {
     if constexpr (kBlocks > 4) {
       FMHA_UNROLL
       for (isa::Float16& each : block) isa::keep_in_accumulators(each);
     }
   }
+
+  // For a value that waits out the main loop. At D = 256 they leave it no ordinary register.
+  static FMHA_DEVICE float parked(float value) { return kBlocks > 4 ? isa::in_accumulator(value) : value; }
 };
 
 template <class Tile>

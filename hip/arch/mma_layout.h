@@ -16,6 +16,10 @@ struct MmaAccumulators {
   FMHA_DEVICE void set(int row, int column, float value) {
     block[row / 2][column / 2][row % 2 * 2 + column % 2] = value;
   }
+
+  // NVIDIA has one kind of register, so these hints of MfmaAccumulators do nothing.
+  FMHA_DEVICE void hold_until_here() {}
+  static FMHA_DEVICE float parked(float value) { return value; }
 };
 
 template <class Tile>

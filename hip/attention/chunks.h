@@ -28,14 +28,4 @@ FMHA_DEVICE Words<4> widen_chunk(Words<4> chunk, DType stored) {
   return wide;
 }
 
-template <class Tile>
-FMHA_DEVICE Words<4> scale_chunk(Words<4> chunk, const float (&factors)[kChunkChannels]) {
-  FMHA_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    chunk.word[i] = Arch<Tile>::pack(widen(chunk.word[i] & 0xFFFF, Tile::kType) * factors[2 * i],
-                                     widen(chunk.word[i] >> 16, Tile::kType) * factors[2 * i + 1]);
-  }
-  return chunk;
-}
-
 }  // namespace fmha

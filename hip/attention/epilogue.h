@@ -49,6 +49,7 @@ FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
     const SoftmaxState state = softmax.total(row, wave.lane);
     const uint32_t tile_row = wave.tile_row(row);
     if (tile_row >= work.rows) continue;
+    const auto sum_of = [&](int column) { return output.get(row, column) * softmax.unit(row); };
 
     if (work.splits > 1) {
       const auto record = partial_record<GlobalAddress>(params, schedule, work, work.split, tile_row);
@@ -56,7 +57,7 @@ FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
       for_each_run(wave, [&](int channel, int column) {
         Words<kRun> run;
         FMHA_UNROLL
-        for (int i = 0; i < kRun; ++i) run.word[i] = bit_cast<uint32_t>(output.get(row, column + i));
+        for (int i = 0; i < kRun; ++i) run.word[i] = bit_cast<uint32_t>(sum_of(column + i));
         store(record + channel * 4, run);
       });
     } else {
@@ -65,8 +66,8 @@ FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
         Words<kRun / 2> run;
         FMHA_UNROLL
         for (int i = 0; i < kRun; i += 2) {
-          run.word[i / 2] = A::pack(output.get(row, column + i) * finished.factor,
-                                    output.get(row, column + i + 1) * finished.factor);
+          run.word[i / 2] =
+              A::pack(sum_of(column + i) * finished.factor, sum_of(column + i + 1) * finished.factor);
         }
         store(finished.out + channel * 2, run);
       });

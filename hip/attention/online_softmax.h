@@ -15,7 +15,10 @@ class OnlineSoftmax {
  public:
   FMHA_DEVICE OnlineSoftmax() {
     FMHA_UNROLL
-    for (int row = 0; row < kRows; ++row) rows_[row] = {-kInfinity, 0.0f};
+    for (int row = 0; row < kRows; ++row) {
+      rows_[row] = {-kInfinity, 0.0f};
+      units_[row] = 1.0f;
+    }
   }
 
   // What brings the output so far to the rows' new maxima.
@@ -26,11 +29,10 @@ class OnlineSoftmax {
     FMHA_DEVICE void apply(typename A::Output& output) const {
       // Maxima soon settle. Skipping changes no bit, since the factors are then 1.
       if (!isa::any(needed)) return;
-      if constexpr (Tile::kLanes == 64) output.hold_until_here();
+      output.hold_until_here();
       FMHA_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        update_row(output, row, [&](float value, int) { return value * factor[row]; });
-      }
+      for (int row = 0; row < kRows; ++row) scale_row(output, row, factor[row]);
+      output.hold_until_here();
     }
   };
 
@@ -48,23 +50,76 @@ class OnlineSoftmax {
       const float origin = exponent_origin(max);
       corrections.needed |= max != state.max;
       corrections.factor[row] = isa::exp2(state.max - origin);
-      state = {max, state.sum * corrections.factor[row]};
+      float step_sum = -0.0f;  // adding to this zero takes no instruction
       update_row(scores, row, [&](float logit, int) {
         const float weight = isa::exp2(logit - origin);
-        state.sum += weight;
+        step_sum += weight;
         return weight;
       });
+      state = {max, state.sum * corrections.factor[row] + step_sum};
     }
     return corrections;
   }
+
+  // V's descales per slot go into the weights, since V times its descale need not fit 16 bits.
+  // Lane l passes that of the step's key l % 32.
+  FMHA_DEVICE void descale(Scores& weights, float own_descale, uint32_t lane, Corrections& corrections) {
+    // gfx942's rounding of weights to bf16 can lose any other NaN.
+    scale_by_key<Tile>(weights, own_descale == own_descale ? own_descale : quiet_nan(), lane);
+    if constexpr (kHasUnits) fit_to_fp16(weights, lane, corrections);
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) update_row(weights, row, [](float w, int) { return pinned(w); });
+  }
+
+  // What 1 in a row's accumulated output stands for.
+  FMHA_DEVICE float unit(int row) const { return kHasUnits ? units_[row] : 1.0f; }
 
   // Each lane has summed only its own columns so far.
   FMHA_DEVICE SoftmaxState total(int row, uint32_t lane) const {
     return {rows_[row].max, A::across_row(rows_[row].sum, lane, [](float a, float b) { return a + b; })};
   }
 
+  FMHA_DEVICE void set_total_sum(int row, uint32_t lane, float sum) {
+    rows_[row].sum = A::part_of(lane) == 0 ? sum : 0.0f;
+  }
+
  private:
+  static constexpr bool kHasUnits = Tile::kGeneral && Tile::kType == DType::f16;
+
+  static FMHA_DEVICE void scale_row(typename A::Output& output, int row, float factor) {
+    if constexpr (Tile::kLanes == 64) {
+      // Whole blocks, or the compiler may not pair the multiplications.
+      FMHA_UNROLL
+      for (auto& block : output.block) block *= factor;
+    } else {
+      update_row(output, row, [&](float value, int) { return value * factor; });
+    }
+  }
+
+  // Scales each row by the power of two that puts its largest weight so far between 2^14 and 2^15.
+  FMHA_DEVICE void fit_to_fp16(Scores& weights, uint32_t lane, Corrections& corrections) {
+    constexpr int kPeakExponent = 14;
+    constexpr float kLeastPeak = 0x1p-50f;  // no value makes up for a smaller weight
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float old_unit = units_[row] * corrections.factor[row];
+      float peak = isa::max(old_unit * power_of_two(kPeakExponent), kLeastPeak);
+      FMHA_UNROLL
+      for (int column = 0; column < Scores::kColumns; ++column) {
+        peak = isa::max(peak, FMHA_MATH(fabsf)(weights.get(row, column)));
+      }
+      peak = A::across_row(peak, lane, [](float a, float b) { return isa::max(a, b); });
+      const int shift = kPeakExponent - (int(bit_cast<uint32_t>(peak) >> 23) - 127);
+      const float gain = power_of_two(shift), unit = power_of_two(-shift);
+      update_row(weights, row, [&](float weight, int) { return weight * gain; });
+      corrections.factor[row] = old_unit * gain;
+      corrections.needed |= unit != units_[row];
+      units_[row] = unit;
+    }
+  }
+
   SoftmaxState rows_[kRows];
+  float units_[kRows];
 };
 
 }  // namespace fmha

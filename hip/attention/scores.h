@@ -17,6 +17,7 @@ template <class Tile>
 class Logits {
   using A = Arch<Tile>;
   using Scores = typename A::Scores;
+  static constexpr int kRows = Scores::kRows;
 
  public:
   FMHA_DEVICE Logits(const Wave<Tile>& wave, const WorkItem& work) : wave_(wave), params_(wave.params) {
@@ -25,15 +26,32 @@ class Logits {
              params_.cache.k_descale.of_request<GlobalAddress>(request, head);
   }
 
+  // What a step of the general kernel reads for its rows.
+  struct RowInputs {
+    float slope[kRows];
+    uint32_t shown[kRows];  // a bit for each column
+  };
+
+  // Call this before the next tile's loads start. AMD's loads complete in order, so to wait for later
+  // ones would be to wait for that tile. NVIDIA's do not, and its kernels have no registers to spare.
+  FMHA_DEVICE RowInputs load_early(uint32_t first_key) const {
+    const bool wanted = kLoadsEarly && wave_.seen_by_any.overlaps(first_key, Tile::kStepKeys);
+    RowInputs inputs{};
+    if (wanted && params_.alibi_slopes.data) load_slopes(inputs);
+    if (wanted && params_.batch.mask_indptr.present) load_custom_mask(inputs, first_key);
+    return inputs;
+  }
+
   // If K has descales per slot, lane l passes that of key `first_key` + l % 32.
-  FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float key_descale = 1.0f) const {
+  FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float key_descale = 1.0f,
+                         RowInputs inputs = {}) const {
     if constexpr (Tile::kGeneral) {
       scale(scores, scale_);
-      if (params_.cache.k_descale.per_slot) descale_keys(scores, key_descale);
+      if (params_.cache.k_descale.per_slot) scale_by_key<Tile>(scores, key_descale, wave_.lane);
       if (params_.soft_cap > 0) cap(scores);
-      if (params_.alibi_slopes.data) add_alibi(scores, first_key);
+      if (params_.alibi_slopes.data) add_alibi(scores, first_key, inputs);
       scale(scores, kLog2e);
-      if (params_.batch.mask_indptr.present) apply_custom_mask(scores, first_key);
+      if (params_.batch.mask_indptr.present) apply_custom_mask(scores, first_key, inputs);
     } else if (Tile::kSoftCap && params_.soft_cap > 0) {
       scale(scores, scale_);
       cap(scores);
@@ -45,7 +63,7 @@ class Logits {
   }
 
  private:
-  static constexpr int kRows = Scores::kRows;
+  static constexpr bool kLoadsEarly = Tile::kGeneral && Tile::kLanes == 64;
 
   // Scaling before the maximum is taken serves zero and negative scales. The product must not fuse
   // with the later subtraction of that maximum: for a huge score, its rounding error overflows exp2.
@@ -53,15 +71,6 @@ class Logits {
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       update_row(scores, row, [&](float score, int) { return isa::multiply_unfused(score, factor); });
-    }
-  }
-
-  FMHA_DEVICE void descale_keys(Scores& scores, float key_descale) const {
-    FMHA_UNROLL
-    for (int column = 0; column < Scores::kColumns; ++column) {
-      const float factor = isa::shuffle(key_descale, A::key_of(wave_.lane, column));
-      FMHA_UNROLL
-      for (int row = 0; row < kRows; ++row) scores.set(row, column, scores.get(row, column) * factor);
     }
   }
 
@@ -73,22 +82,29 @@ class Logits {
     }
   }
 
-  FMHA_DEVICE void add_alibi(Scores& scores, uint32_t first_key) const {
+  FMHA_DEVICE void load_slopes(RowInputs& inputs) const {
     const WorkItem work = wave_.work();
-    const Request& request = work.request;
+    const HeadsView& slopes = isa::reloaded(params_).alibi_slopes;
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const QueryRow query = query_of(work, row);
-      const float slope =
-          load<float>(isa::reloaded(params_).alibi_slopes.at<GlobalAddress>(request.index, query.head));
-      const float ahead = float(request.first_position + query.token - lane_key(first_key));
+      inputs.slope[row] = load<float>(slopes.at<GlobalAddress>(work.request.index, query_of(work, row).head));
+    }
+  }
+
+  FMHA_DEVICE void add_alibi(Scores& scores, uint32_t first_key, RowInputs& inputs) const {
+    if constexpr (!kLoadsEarly) load_slopes(inputs);
+    const WorkItem work = wave_.work();
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const float ahead =
+          float(work.request.first_position + query_of(work, row).token - lane_key(first_key));
       update_row(scores, row, [&](float score, int column) {
-        return score - slope * FMHA_MATH(fabsf)(ahead - float(A::key_of(0, column)));
+        return score - inputs.slope[row] * FMHA_MATH(fabsf)(ahead - float(A::key_of(0, column)));
       });
     }
   }
 
-  FMHA_DEVICE void apply_custom_mask(Scores& scores, uint32_t first_key) const {
+  FMHA_DEVICE void load_custom_mask(RowInputs& inputs, uint32_t first_key) const {
     const WorkItem work = wave_.work();
     const Request& request = work.request;
     const PrefillParams& params = isa::reloaded(params_);
@@ -97,18 +113,25 @@ class Logits {
     for (int row = 0; row < kRows; ++row) {
       const int64_t start = request.mask_start + int64_t{query_of(work, row).token} * request.kv_len;
       const GlobalAddress mask = GlobalAddress(params.custom_mask) + start * stride;
-      uint32_t shown = 0;
       // Four loads at a time: the addresses of all would not fit in registers.
       FMHA_NO_UNROLL
       for (int first = 0; first < Scores::kColumns; first += 4) {
         FMHA_UNROLL
         for (int i = 0; i < 4; ++i) {
           const uint32_t key = smaller(lane_key(first_key) + A::key_of(0, first + i), request.kv_len - 1);
-          shown |= uint32_t(load<uint8_t>(mask + key * stride) != 0) << (first + i);
+          inputs.shown[row] |= uint32_t(load<uint8_t>(mask + key * stride) != 0) << (first + i);
         }
       }
-      update_row(scores, row,
-                 [&](float score, int column) { return shown >> column & 1 ? score : -kInfinity; });
+    }
+  }
+
+  FMHA_DEVICE void apply_custom_mask(Scores& scores, uint32_t first_key, RowInputs& inputs) const {
+    if constexpr (!kLoadsEarly) load_custom_mask(inputs, first_key);
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      update_row(scores, row, [&](float score, int column) {
+        return inputs.shown[row] >> column & 1 ? score : -kInfinity;
+      });
     }
   }
 

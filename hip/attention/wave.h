@@ -63,4 +63,21 @@ FMHA_DEVICE void update_row(Fragment& fragment, int row, Change change) {
   }
 }
 
+// Returns `value`, computed here and now. The compiler would else put it off, and hold its operands.
+FMHA_DEVICE float pinned(float value) { return bit_cast<float>(isa::opaque(bit_cast<int>(value))); }
+
+// Multiplies each column of scores by its key's factor. Lane l passes that of the step's key l % 32.
+template <class Tile>
+FMHA_DEVICE void scale_by_key(typename Arch<Tile>::Scores& scores, float own_factor, uint32_t lane) {
+  const int first_key = isa::opaque(Arch<Tile>::key_of(lane, 0));  // or each column's would hold a register
+  FMHA_UNROLL
+  for (int column = 0; column < Arch<Tile>::Scores::kColumns; ++column) {
+    const float factor = isa::shuffle(own_factor, first_key + Arch<Tile>::key_of(0, column));
+    FMHA_UNROLL
+    for (int row = 0; row < Arch<Tile>::Scores::kRows; ++row) {
+      scores.set(row, column, scores.get(row, column) * factor);
+    }
+  }
+}
+
 }  // namespace fmha

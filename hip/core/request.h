@@ -36,14 +36,6 @@ FMHA_INLINE uint32_t packed_rows(const PrefillParams& params, const Request& req
   return request.q_len * params.group.value();
 }
 
-// Whether cu_seqlens_q gives request `index` a run of real rows.
-template <class Address>
-FMHA_DEVICE bool has_valid_rows(const BatchLayout& batch, int index) {
-  const int64_t begin = batch.cu_seqlens_q.at<Address>(index);
-  const int64_t end = batch.cu_seqlens_q.at<Address>(index + 1);
-  return 0 <= begin && begin <= end && end <= batch.rows;
-}
-
 namespace detail {
 
 // An entry is to blame if it is out of range, or lies outside neighbours that agree with each other.

@@ -99,6 +99,14 @@ FMHA_DEVICE void keep_in_accumulators([[maybe_unused]] Float16& block) {
 #endif
 }
 
+// Returns `value`, in an AGPR.
+FMHA_DEVICE float in_accumulator(float value) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+a"(value));
+#endif
+  return value;
+}
+
 // Returns `part` of the kernel's arguments, but makes the compiler load its fields afresh, so that
 // they do not hold scalar registers in between.
 template <class T>

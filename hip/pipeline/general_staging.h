@@ -1,5 +1,5 @@
 // Brings a tile of any cache into shared memory, in the form that PlainStaging leaves there. It goes
-// through registers, to widen FP8, apply V's descales per slot and transpose a vectorized V.
+// through registers, to widen FP8 and transpose a vectorized V.
 #pragma once
 
 #include "attention/chunks.h"
@@ -31,22 +31,19 @@ class GeneralStaging {
     const bool by_channel = !cache.v.is_linear();
     load_chunks(values_, cache.v, page, by_channel ? token - token % 8 : token, by_channel ? key % 8 : 0,
                 by_channel ? usable_keys_ != 0 : is_usable());
-    value_descale_ = 1.0f;
-    if (cache.v_descale.per_slot && is_usable()) {
-      value_descale_ = cache.v_descale.of_slot<GlobalAddress>(page, token, kv_head_);
-    }
   }
 
   FMHA_DEVICE void finish(SharedAddress stage) {
     const PagedCache& cache = isa::reloaded(params_).cache;
+    const uint32_t chunk = isa::opaque(Pages::chunk(0));
+    const uint32_t value_chunk = cache.v.is_linear() ? chunk : isa::opaque(Pages::key_in_tile(0)) / 8;
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const Words<4> keys = widen_chunk<Tile>(keys_[panel], cache.k.type);
+      const Words<4> keys = widened(keys_[panel], cache.k.type, chunk % 2);
       store(Pages::place(stage, 0, panel),
             is_usable() ? keys : Words<4>{kNanPair, kNanPair, kNanPair, kNanPair});
-      values_[panel] = widen_chunk<Tile>(values_[panel], cache.v.type);
+      values_[panel] = widened(values_[panel], cache.v.type, value_chunk % 2);
     }
-    if (cache.v_descale.per_slot) descale_values(cache.v.is_linear());
     if (!cache.v.is_linear()) return store_values_by_channel(stage + Tile::kValuesOffset);
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -64,30 +61,21 @@ class GeneralStaging {
     const int first_channel = isa::opaque(Pages::chunk(0) * kChunkChannels + channel_in_chunk);
     constexpr int kPanelChannels = Tile::kPanelChunks * kChunkChannels;
     const int64_t panel_stride = (kPanelChannels >> view.channel_shift) * view.channel_stride;
-    GlobalAddress source = GlobalAddress(view.data) +
-                           (view.slot_offset(page, token, kv_head_) + view.channel_offset(first_channel));
-    const auto load_all = [&](DType same_width) {
-      FMHA_UNROLL
-      for (int panel = 0; panel < Tile::kPanels; ++panel, source = source + panel_stride) {
-        const bool in_head = first_channel + panel * kPanelChannels < view.channels;
-        chunks[panel] = load_chunk(wanted && in_head ? source : zeros_, same_width);
-      }
-    };
-    // One branch around all the loads, so that their addresses need not all be held across one.
-    is_fp8(view.type) ? load_all(DType::e4m3fn) : load_all(Tile::kType);
+    const int64_t offset = view.slot_offset(page, token, kv_head_) + view.channel_offset(first_channel);
+    GlobalAddress source = GlobalAddress(view.data) + (offset & -kChunkBytes);
+    FMHA_UNROLL
+    for (int panel = 0; panel < Tile::kPanels; ++panel, source = source + panel_stride) {
+      const bool in_head = first_channel + panel * kPanelChannels < view.channels;
+      chunks[panel] = load<Words<4>>(wanted && in_head ? source : zeros_);
+    }
   }
 
-  FMHA_DEVICE void descale_values(bool own_key_only) {
-    const int lane = uint32_t(isa::opaque(isa::thread_index())) % Tile::kLanes;
-    const int first_lane = lane - lane % (8 * Tile::kPanelChunks);
-    float factors[kChunkChannels];
-    FMHA_UNROLL
-    for (int i = 0; i < kChunkChannels; ++i) {
-      factors[i] = isa::shuffle(value_descale_, own_key_only ? lane : first_lane + i * Tile::kPanelChunks);
-    }
-    FMHA_UNROLL
-    for (int panel = 0; panel < Tile::kPanels; ++panel)
-      values_[panel] = scale_chunk<Tile>(values_[panel], factors);
+  // An FP8 chunk is one half of the 16 bytes that were loaded. Were there a branch to narrower loads, AMD's
+  // compilers would wait in it for the loads of the other.
+  static FMHA_DEVICE Words<4> widened(Words<4> loaded, DType stored, bool second_half) {
+    if (!is_fp8(stored)) return loaded;
+    const uint32_t a = loaded.word[0], b = loaded.word[1], c = loaded.word[2], d = loaded.word[3];
+    return widen_chunk<Tile>({second_half ? c : a, second_half ? d : b, 0, 0}, stored);
   }
 
   FMHA_DEVICE void store_values_by_channel(SharedAddress tile) const {
@@ -109,7 +97,6 @@ class GeneralStaging {
   GlobalAddress zeros_;
   Chunks keys_, values_;
   uint32_t usable_keys_;  // a bit for each of the eight aligned keys around this thread's
-  float value_descale_;
 };
 
 }  // namespace fmha

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "attention/epilogue.h"
+#include "attention/long_sums.h"
 #include "attention/queries.h"
 #include "attention/scores.h"
 #include "pipeline/general_staging.h"
@@ -39,10 +39,13 @@ FMHA_DEVICE void attend_in_lockstep(const AttentionArguments& arguments, const W
     load_queries(queries, wave, work, filler);
     staging.finish(stage_of(range.begin));
 
-    for (uint32_t tile = range.begin; tile < range.end; ++tile) {
+    LongSums<Tile, AttentionArguments> long_sums(arguments, wave, softmax, output);
+    long_sums.for_each_tile(range.begin, range.end, [&](uint32_t tile) {
       isa::barrier();  // this tile has arrived, and every wave has left the other stage
+      long_sums.at_start_of_tile(tile - range.begin);
       const uint32_t first_key = range.tiles.first_key(tile);
-      const float descale = load_key_descale<Tile>(params, work, range.live, first_key, max_page_table_idx);
+      const auto descales = load_slot_descales<Tile>(params, work, range.live, first_key, max_page_table_idx);
+      const auto row_inputs = logits.load_early(first_key);
       staging.start(next_pages, stage_of(tile + 1));
       next_pages = look_up(tile + 2);
 
@@ -53,12 +56,17 @@ FMHA_DEVICE void attend_in_lockstep(const AttentionArguments& arguments, const W
         const SharedAddress keys = stage_of(tile) + step * Tile::kKeyBytes;
 
         typename A::Scores scores = A::multiply_keys(queries, keys, wave.lane);
-        logits.apply(scores, key, descale);
-        softmax.weigh(scores, wave.lane).apply(output);
+        logits.apply(scores, key, descales.key, row_inputs);
+        auto corrections = softmax.weigh(scores, wave.lane);
+        if (Tile::kGeneral && params.cache.v_descale.per_slot) {
+          softmax.descale(scores, descales.value, wave.lane, corrections);
+        }
+        corrections.apply(output);
         A::accumulate_values(output, scores, keys + Tile::kValuesOffset, wave.lane);
       }
       staging.finish(stage_of(tile + 1));
-    }
+    });
+    long_sums.finish();
   }
   write_results(wave, arguments.schedule, softmax, output);
 }

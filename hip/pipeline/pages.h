@@ -72,18 +72,27 @@ class PageLookup {
   TableEntry entries_[kPasses];
 };
 
-// The descale of key `first_key` + lane % 32, where K has one per slot.
+struct SlotDescales {
+  float key = 1.0f, value = 1.0f;
+};
+
+// The descales of key `first_key` + lane % 32, where K or V has one per slot.
 template <class Tile>
-FMHA_DEVICE float load_key_descale(const PrefillParams& params, const WorkItem& work, VisibleKeys live,
-                                   uint32_t first_key, MaxPageTableIdx max_page_table_idx) {
+FMHA_DEVICE SlotDescales load_slot_descales(const PrefillParams& params, const WorkItem& work,
+                                            VisibleKeys live, uint32_t first_key,
+                                            MaxPageTableIdx max_page_table_idx) {
   static_assert(!Tile::kGeneral || Tile::kKeys == 32);
-  if (!Tile::kGeneral || !params.cache.k_descale.per_slot) return 1.0f;
+  if (!Tile::kGeneral || !(params.cache.k_descale.per_slot || params.cache.v_descale.per_slot)) return {};
   const uint32_t key = first_key + uint32_t(isa::thread_index()) % 32;
   const TableEntry entry =
       read_page_table<GlobalAddress>(params, work.request.table_offset, key, max_page_table_idx);
   const int64_t page = params.batch.page_table.value(entry.page);
-  if (!live.contains(key) || !in_pool(params.cache, page)) return 1.0f;
-  return isa::reloaded(params).cache.k_descale.of_slot<GlobalAddress>(page, entry.token, work.kv_head);
+  if (!live.contains(key) || !in_pool(params.cache, page)) return {};
+  const auto of_slot = [&](const DescaleView& descale) {
+    return descale.per_slot ? descale.of_slot<GlobalAddress>(page, entry.token, work.kv_head) : 1.0f;
+  };
+  const PagedCache& cache = isa::reloaded(params).cache;
+  return {of_slot(cache.k_descale), of_slot(cache.v_descale)};
 }
 
 }  // namespace fmha

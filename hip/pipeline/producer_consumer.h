@@ -2,7 +2,7 @@
 // while the tile before it is multiplied by V, so turn t of the ring holds K of tile t and V of t - 1.
 #pragma once
 
-#include "attention/epilogue.h"
+#include "attention/long_sums.h"
 #include "attention/queries.h"
 #include "attention/scores.h"
 #include "pipeline/plain_staging.h"
@@ -79,7 +79,8 @@ class ProducerConsumer {
       weigh(0);
       weights.set(scores);
 
-      for (uint32_t turn = 1; turn < tiles; ++turn) {
+      LongSums<Tile, AttentionArguments> long_sums(arguments, wave, softmax, output);
+      const auto take_turn = [&](uint32_t turn) {
         const SharedAddress stage = ring.wait_until_full(turn);
         A::start_scores(scores, queries, stage);
         A::start_values(output, weights, stage);
@@ -89,9 +90,11 @@ class ProducerConsumer {
         ring.release(turn);
         corrections.apply(output);
         weights.set(scores);
-      }
+      };
+      long_sums.for_each_tile(1, tiles, take_turn);
       A::start_values(output, weights, ring.wait_until_full(tiles));
       A::template finish<0>(output);
+      long_sums.finish();
     }
     write_results(wave, arguments.schedule, softmax, output);
   }

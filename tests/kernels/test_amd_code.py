@@ -170,6 +170,12 @@ def test_an_invalid_instruction_is_found(words, complaint):
     assert complaint in found
 
 
+def test_zeros_are_padding_only_after_the_end():
+    *_, zeros, end = program(".long 0")
+    assert invalid_instructions([end, zeros], "gfx950") == []
+    assert len(invalid_instructions([zeros, end], "gfx950")) == 1
+
+
 def test_the_report_names_and_counts_the_kernels_that_fail(capsys):
     sound, faulty = (
         CompiledKernel("gfx950", Kernel("PlanKernel"), program(f"{WRITE}; {wait}; s_barrier"))

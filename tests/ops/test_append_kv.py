@@ -130,3 +130,30 @@ def test_attention_reads_back_what_was_appended(backend, layout):
     out, lse = backend.run(batch)
     assert_rows(out, 3)
     assert lse.item() == pytest.approx(2 + math.log(20))
+
+
+@pytest.mark.parametrize("cache_dtype", [FP16, E4M3, E4M3_FNUZ], ids=str)
+def test_a_row_of_zeros_whose_descale_is_zero(backend, cache_dtype):
+    """ROCm/aiter 2763"""
+    largest = 240 if cache_dtype == E4M3_FNUZ else 448
+    rows = torch.tensor([0, 448], dtype=FP16).view(2, 1, 1).repeat(1, 1, 64)
+    descale = (rows.float().amax(-1) / largest).view(1, 2, 1)
+    descales = dict(k_descale=descale, v_descale=descale)
+    batch = make_batch(
+        [1], [2], heads=1, page_size=2, cache_dtype=cache_dtype, q=0, k=math.nan, v=math.nan, **descales
+    )
+    backend.append_kv(rows, rows, batch.k_cache, batch.v_cache, torch.arange(2), **descales)
+    for cache in (batch.k_cache, batch.v_cache):
+        assert_rows(cache[0].float(), [0, largest])
+    assert backend.check(batch)[0].float().mean().item() == pytest.approx(224, abs=0.125)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4, 1, 1)], ids=str)
+@pytest.mark.parametrize("zero", [0.0, -0.0], ids=str)
+def test_any_other_value_over_a_zero_descale_saturates(backend, shape, zero):
+    rows = torch.tensor([0, -0.0, 2, math.nan], dtype=FP16).view(4, 1, 1).repeat(1, 1, 16)
+    caches = [torch.ones(4, 1, 16).to(E4M3) for _ in "kv"]
+    descale = torch.full(shape, zero)
+    backend.append_kv(rows, rows, *caches, torch.arange(4), k_descale=descale, v_descale=descale)
+    for cache in caches:
+        assert_rows(cache.float(), [0, 0, math.copysign(448, zero), math.nan])

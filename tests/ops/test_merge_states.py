@@ -48,6 +48,9 @@ def test_views(backend):
         ([math.nan, 5], [-math.inf, 2], 5, 2),
         ([5, math.inf], [2, -math.inf], 5, 2),
         ([0, 0], [-math.inf, -math.inf], 0, -math.inf),
+        ([3, 0], [0, math.inf], 3, 0),  # flash-attn's mark for an empty part: vllm 39148
+        ([math.nan, 3], [math.inf, -200], 3, -200),
+        ([1, 2], [math.inf, -math.inf], 0, -math.inf),
         ([1, 3], [1e30, 1e30], 2, 1e30),
         ([1, 3], [-1e30, -1e30], 2, -1e30),
         ([1, 3], [-200, 200], 3, 200),
@@ -58,6 +61,17 @@ def test_empty_and_extreme_parts(backend, values, lses, out, lse):
     result = backend.merge_states(by_token(values)[..., None].repeat(1, 1, 1, 8).half(), by_token(lses))
     assert_rows(result[0], out)
     assert_lse(result[1], lse)
+
+
+def test_many_parts_too_small_to_change_their_sum_still_count(backend):
+    outs, lses = torch.ones(2000, 1, 1, 8, dtype=FP16), torch.full((2000, 1, 1), -17.0)
+    lses[0] = 0
+    check_merge(backend, outs, lses)
+
+
+def test_an_infinite_value_stays_infinite(backend):
+    outs = by_token([math.inf, 1, 1])[..., None].repeat(1, 1, 1, 8).half()
+    assert_rows(backend.merge_states(outs, torch.zeros(3, 1, 1))[0], math.inf)
 
 
 def test_a_faulty_part_stays_visible(backend):

@@ -8,6 +8,9 @@ import torch
 from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, assert_lse, assert_rows, by_token, ramp, simple
 
 both_tiles = pytest.mark.parametrize("q_len", [1, 129], ids=["small tile", "large tile"])
+descale_forms = pytest.mark.parametrize(
+    "form", [(1,), (3, 1, 1), (3, 16, 1)], ids=["tensor", "page", "token"]
+)
 
 
 @both_tiles
@@ -133,10 +136,54 @@ def test_descales_reach_every_entry_point(backend, shape):
         assert_lse(lse, 2)
 
 
-@pytest.mark.parametrize("form", [(1,), (3, 1, 1), (3, 16, 1)], ids=["tensor", "page", "token"])
+@descale_forms
 @pytest.mark.parametrize(
     ("k_descale", "v_descale"), [(-1.0, -2.0), (0.0, 1.0), (2.0**-10, 2.0**-10), (1.0, 0.0)]
 )
 def test_descales_of_any_sign_and_size(backend, form, k_descale, v_descale):
     descales = dict(k_descale=torch.full(form, k_descale), v_descale=torch.full(form, v_descale))
     backend.check(simple([5], [40], cache_dtype=E4M3, **descales))
+
+
+@descale_forms
+@pytest.mark.parametrize("num_splits", [1, 2])
+@pytest.mark.parametrize("layout", ["nhd", "vectorized"])
+def test_descaled_values_pass_the_range_of_fp16(backend, form, num_splits, layout):
+    """Key 7's value is 1.3e7, and its weight small enough for the output to fit."""
+    is_odd = by_token(torch.arange(48) == 7)
+    stored = dict(q=1, k=-is_odd, v=1 + 447 * is_odd, cache_dtype=E4M3, layout=layout)
+    out, _ = backend.check(
+        simple([2], [48], **stored, v_descale=torch.full(form, 3e4), num_splits=num_splits)
+    )
+    assert out.isfinite().all()
+
+
+@descale_forms
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("size", [2.0**20, 2.0**-30], ids=["huge", "tiny"])
+def test_descaled_queries_and_keys_pass_the_range_of_fp16(backend, form, dtype, size):
+    descales = dict(q_descale=torch.tensor([1 / size]), k_descale=torch.full(form, size))
+    backend.check(simple([5], [40], dtype=dtype, cache_dtype=E4M3, **descales))
+
+
+@descale_forms
+@pytest.mark.parametrize(("v", "descale"), [(2.0**-20, 2.0**30), (2.0**15, 2.0**-28)], ids=["huge", "tiny"])
+def test_value_descales_outside_the_range_of_fp16(backend, form, v, descale):
+    values = by_token(1 + torch.arange(40) % 8 / 8) * v
+    backend.check(simple([5], [40], v=values, v_descale=torch.full(form, descale)))
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("order", [1, -1], ids=["rising", "falling"])
+def test_value_descales_that_span_many_powers_of_ten(backend, dtype, order):
+    """A causal row's own keys set its scale, whatever the later keys of its tile have."""
+    descale = torch.logspace(-4 * order, 4 * order, 96).view(6, 16, 1)
+    backend.check(simple([96], [96], dtype=dtype, cache_dtype=E4M3, shuffle=False, v_descale=descale))
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("nan_bits", [0x7FC00000, 0x7FFFFFFF], ids=hex)
+def test_a_nan_value_descale_stays_visible(backend, dtype, nan_bits):
+    descale = torch.ones(1, 16, 1)
+    descale.view(torch.int32)[0, 1] = nan_bits
+    assert backend.run(simple([1], [3], dtype=dtype, v_descale=descale))[0].isnan().all()

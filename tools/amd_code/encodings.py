@@ -6,9 +6,14 @@ import subprocess
 from tools import toolchain
 from tools.machine_code import Instruction
 
+_ENDS = ("s_endpgm", "s_branch")
+
 
 def invalid_instructions(instructions: list[Instruction], target: str) -> list[str]:
     """Those that do not decode, that the assembler refuses, or that it encodes otherwise."""
+    # One word of padding after the kernel's last jump is listed as if it were an instruction.
+    if instructions[1:] and instructions[-1].encoding == bytes(4) and instructions[-2].opcode in _ENDS:
+        instructions = instructions[:-1]
     # The disassembler writes its own objections as comments, and unknown words as data.
     if marked := [
         each for each in instructions if each.opcode.startswith((".", "<")) or "/*" in each.operands

@@ -13,6 +13,7 @@ from tools.machine_code import Instruction
 LINEAR = r"global_load_(lds_)?dwordx4|ds_write_b128|LDGSTS|LDG?\.E\.128|STS\.128"
 FP8 = r"global_load_dwordx2|ds_write_b128|v_lshl\w* .*\b20\b"
 VECTORIZED = r"global_load_dwordx4|ds_write_b16"
+_BARRIER = r"s_barrier|BAR"
 
 # The first pattern that matches gives an opcode's class.
 _CLASSES = {
@@ -38,13 +39,40 @@ def _rescales_output(block: Block) -> bool:
 
 
 def _cheapest_round(graph: networkx.DiGraph, start: int, stops: set[int]) -> list[int]:
-    """From `start` through all `stops`, in the order that control reaches them, and back."""
+    """From `start` through all `stops`, in the order that control reaches them, and back.
+
+    Where stops lie on branches that exclude each other, it takes one branch and not a second round.
+    """
     in_order = [stop for stop in networkx.dfs_postorder_nodes(graph, start) if stop in stops - {start}][::-1]
     path = [start]
+    one_round = networkx.restricted_view(graph, [], graph.in_edges(start))
     for stop in in_order:
-        path += networkx.dijkstra_path(graph, path[-1], stop)[1:]
+        if networkx.has_path(one_round, path[-1], stop):
+            path += networkx.dijkstra_path(one_round, path[-1], stop)[1:]
     distances, routes = networkx.single_source_dijkstra(graph, path[-1])
     return path + routes[min(graph.predecessors(start), key=distances.__getitem__)][1:]
+
+
+def _loop_through(graph: networkx.DiGraph, products: set[int]) -> set[int]:
+    parts = networkx.strongly_connected_components(graph)
+    return next((part for part in parts if len(part) > 1 and part & products), set())
+
+
+def _usual_loop(graph: networkx.DiGraph, blocks: dict[int, Block], products: set[int]) -> set[int]:
+    """The main loop without its one branch that stores: a long row's sums are set aside only rarely."""
+    loop = _loop_through(graph, products)
+    stores = [address for address in loop if _count(blocks[address], r"global_store|STG?\.E")]
+    if not stores:
+        return loop
+    dominators = networkx.immediate_dominators(graph, min(blocks))
+    tree = networkx.DiGraph((parent, child) for child, parent in dominators.items() if parent != child)
+    # The branch is the most that can go with a store while the products and barriers still lie on a loop.
+    kept = {address for address in loop if address in products or _count(blocks[address], _BARRIER)}
+    for head in networkx.shortest_path(tree, min(blocks), min(stores)):
+        rest = _loop_through(graph.subgraph(loop - {head} - networkx.descendants(tree, head)), products)
+        if kept <= rest:
+            return rest
+    return loop
 
 
 def steady_state(
@@ -53,12 +81,10 @@ def steady_state(
     """One tile of `steps` steps: every product, the output's rescaling, and the marked blocks."""
     graph, blocks = control_flow(instructions)
     products = {address for address, block in blocks.items() if _count(block, _CLASSES["matrix"])}
-    loop = next(
-        part for part in networkx.strongly_connected_components(graph) if len(part) > 1 and part & products
-    )
+    loop = _usual_loop(graph, blocks, products)
     graph = graph.subgraph(loop)
     step = {address for address in loop if address in products or _rescales_output(blocks[address])}
-    barriers = [address for address in loop if _count(blocks[address], r"s_barrier|BAR")]
+    barriers = [address for address in loop if _count(blocks[address], _BARRIER)]
     staging = {address for address in loop if _count(blocks[address], staging_marks)}
 
     path = _cheapest_round(graph, min(barriers or loop & products), step | staging)

@@ -14,9 +14,13 @@ struct Float16 {
 
   float operator[](int index) const { return value[index]; }
   float& operator[](int index) { return value[index]; }
+  void operator*=(float factor) {
+    for (float& each : value) each *= factor;
+  }
 };
 
 inline void keep_in_accumulators(Float16&) {}
+inline float in_accumulator(float value) { return value; }
 
 inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
