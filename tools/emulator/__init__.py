@@ -1,11 +1,12 @@
 """Runs the shipped GPU kernel source on the CPU, lane by lane, and checks every access it makes."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tools.emulator import _native
@@ -48,6 +49,7 @@ class EmulatedDevice:
         units = compute_units or _COMPUTE_UNITS[target]
         self._settings = _native.Settings(checks, eager, count_bank_conflicts, units)
         self.counts = _native.Counts()
+        self._changes: tuple[Tensor, Tensor, int] | None = None
 
     def batch_prefill(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
         return self._run("batch_prefill", (), args, options)
@@ -64,11 +66,27 @@ class EmulatedDevice:
         return self._run("merge_states", (), args, options)
 
     @contextmanager
+    def changing(self, tensor: Tensor, versions: Sequence[Tensor], seed: int = 0) -> Iterator[None]:
+        """In calls made inside, each read of the argument `tensor` finds a value from any of `versions`.
+
+        That is what another thread could do by refilling it, but the same `seed` gives the same run.
+        """
+        if not tensor.is_contiguous() or any(version.shape != tensor.shape for version in versions):
+            raise ValueError("the tensor must be contiguous, and its versions must have its shape")
+        self._changes = tensor, torch.stack([version.to(tensor.dtype) for version in versions]), seed
+        try:
+            yield
+        finally:
+            self._changes = None
+
+    @contextmanager
     def launching(self, tensors: dict[str, Tensor], writable: tuple[str, ...]) -> Iterator[None]:
         """Kernels launched inside may read `tensors`, and write those named in `writable`."""
         with _one_call_at_a_time:
             self.machine.begin_call(self._settings, tensors, writable)
             self.machine.limit_table_reads(table_spans(tensors))
+            if self._changes:
+                self.machine.change_between_reads(*self._changes)
             try:
                 yield
             except RuntimeError as error:

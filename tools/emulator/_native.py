@@ -63,6 +63,11 @@ class Machine:
             _int64_array([end for span in spans for end in span]), c_int64(len(spans))
         )
 
+    def change_between_reads(self, tensor: Tensor, versions: Tensor, seed: int) -> None:
+        self.library.change_between_reads(
+            c_void_p(tensor.data_ptr()), c_void_p(versions.data_ptr()), len(versions), seed
+        )
+
     def counts(self) -> Counts:
         counts = Counts()
         self.library.read_counts(ctypes.byref(counts))

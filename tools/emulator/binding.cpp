@@ -21,7 +21,7 @@ struct EmulatedRuntime {
     fmha::Tensor tensor = fmha::empty_on_device_of(like, sizes, type);
     const int64_t bytes = tensor.numel() * tensor.element_size();
     if (bytes > 0) std::memset(tensor.data_ptr(), 0xFF, bytes);
-    emulator::add_buffer("a result or scratch", tensor.data_ptr(), 1, {{bytes, 1}}, true);
+    emulator::add_buffer(emulator::kAllocationName, tensor.data_ptr(), 1, {{bytes, 1}}, true);
     return tensor;
   }
 };

@@ -1,4 +1,4 @@
-"""Removes each barrier, wait, clamp, bounds test and zero fill in turn, and runs the hard cases.
+"""Removes each barrier, wait, clamp, bounds test and zero fill in turn, or plants a fault, and runs cases.py.
 
 A mutant must fail one of them, or have its survival explained in survivors.py.
 """
@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 
 from tests.backends import Backend
-from tests.safety.hard_cases import HARD_CASES
 from tools.emulator import EmulatedDevice
 from tools.emulator.build import HIP
+from tools.mutate.cases import CASES
 from tools.mutate.mutants import Mutant, emulate_one_instance, find_mutants
 from tools.mutate.survivors import EXPLAINED
 
@@ -26,7 +26,7 @@ _SECONDS_UNTIL_HUNG = 120
 
 
 def _run_cases(target: str, device: EmulatedDevice, verdict: Connection) -> None:
-    for case in HARD_CASES:
+    for case in CASES:
         try:
             case(Backend(target, device))
         except AssertionError as error:

@@ -20,7 +20,7 @@ _ARGUMENTS = rf"{_BALANCED}(?:,{_BALANCED})*"
 
 _LEAVES = r"\s*\{?\s*(?:return|continue)\b"
 _COMPARES = r"(?=[^;{]*(?:[<>]=? |in_pool|is_bad_))"
-_IN_BOUNDS = r"(?:in_pool|live_\.contains|has_valid_rows<GlobalAddress>)"
+_IN_BOUNDS = r"(?:in_pool|live_\.contains|\w*place\.has)"
 _CLAMPS = r"(?:smaller|larger|clamped)(?:<\w+>)?"
 
 # (kind, pattern, what takes the place of its group 1)
@@ -35,6 +35,36 @@ _RULES = (
     ("zero fill", r"[(,]\s*([^(),;?]+?) \? [^;?]+? : (?:zeros|filler|uint16_t\{0\})", "true"),
     ("zero fill", r"(is_usable\(\)) \?", "true"),
     ("zero fill", r"isa::copy_to_shared\(destination, source, (wanted)\)", "true"),
+    ("zero fill", r"(old_bulk > 0) \?", "true"),
+)
+
+# Faults that have no form to find: (kind, file, text, what takes its place).
+_PLANTED = (
+    (
+        "lost keys",  # one tile of a thousand
+        "pipeline/lockstep.h",
+        "!wave.seen_by_any.overlaps(key, Tile::kStepKeys)",
+        "first_key == 20480 || !wave.seen_by_any.overlaps(key, Tile::kStepKeys)",
+    ),
+    (
+        "lost keys",  # one split of a hundred
+        "pipeline/combine.h",
+        "isa::exp2(part.max - exponent_origin(state.max))",
+        "split == 50 ? 0.0f : isa::exp2(part.max - exponent_origin(state.max))",
+    ),
+    ("lost keys", "attention/long_sums.h", "isa::any(anchor_ != -kInfinity)", "false"),
+    (
+        "second read",
+        "core/schedule.h",
+        "work.request = kept_request<Address>(schedule, low)",
+        "kept_request<Address>(schedule, low), work.request = read_request<Address>(params, low)",
+    ),
+    (
+        "second read",
+        "core/append_kv.h",
+        "slot{index / cache.page_size.value()",
+        "slot{params.slots.at<Address>(row) / cache.page_size.value()",
+    ),
 )
 
 
@@ -57,17 +87,26 @@ class Mutant:
         """An emulated target that runs this file."""
         if re.search(r"sm_90a|ring|producer", self.file):
             return "sm_90a"
+        if "long_sums" in self.file:
+            return "gfx942"
         return next((target for target in ("gfx942", "gfx950") if target in self.file), "sm_80")
 
 
 def find_mutants(hip: Path = HIP) -> list[Mutant]:
     files = [path.relative_to(hip).as_posix() for path in sorted(hip.rglob("*.h"))]
-    return [
+    found = [
         m
         for file in files
         if not _NOT_KERNEL_LOGIC.search(file)
         for m in _mutants_of(file, (hip / file).read_text())
     ]
+    return found + [_planted(kind, file, (hip / file).read_text(), *edit) for kind, file, *edit in _PLANTED]
+
+
+def _planted(kind: str, file: str, text: str, old: str, new: str) -> Mutant:
+    if text.count(old) != 1:
+        raise SystemExit(f"a mutant expects `{old}` once in {file}, not {text.count(old)} times")
+    return Mutant(kind, file, text.count("\n", 0, text.index(old)) + 1, old, 0, text.replace(old, new))
 
 
 def _mutants_of(file: str, text: str) -> Iterator[Mutant]:

@@ -1,4 +1,6 @@
 // Takes the place of every attention instance but bf16 at head size 64, so a mutant builds in seconds.
+#include <stdexcept>
+
 #include "pipeline/dispatch.h"
 
 #define FMHA_LEAVE_OUT(type, bucket)                                               \

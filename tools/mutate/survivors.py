@@ -6,6 +6,8 @@ _SAVES_TRAFFIC = (
 _SAVES_PRODUCTS = "Without it a wave multiplies a step that is then wholly masked. That costs only time."
 
 EXPLAINED = {
+    "attention/long_sums.h: !(sum > 0)": "The logarithm of 0 gives the same anchor, and a NaN sum stays NaN.",
+    "attention/long_sums.h: tile < end": "Without it the last segment is set aside too, and then taken back.",
     "core/schedule.h: smaller(live.sink_end, live.begin)": (
         "It only estimates a request's keys, to choose how many splits it gets. Any number is right."
     ),

@@ -1,14 +1,16 @@
 #include "machine/global.h"
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
+#include <random>
 #include <unordered_map>
 
 #include "machine/settings.h"
 
 namespace emulator {
 
-enum class Role { other, cache, table };
+enum class Role { other, cache, table, allocation };
 
 struct Buffer {
   std::string name;
@@ -48,7 +50,15 @@ struct BlockRecord {
   int64_t cache_bytes = 0;
 };
 
+struct Changes {
+  const Buffer* buffer = nullptr;
+  const char* versions;
+  int count;
+  std::mt19937 choice;
+};
+
 std::deque<Buffer> buffers;
+Changes changes;
 std::vector<std::pair<uintptr_t, const Buffer*>> by_base;
 std::vector<TableSpan> table_spans;
 std::unordered_multimap<uintptr_t, LineWrite> writes;
@@ -56,6 +66,7 @@ BlockRecord block;
 
 Role role_of(const std::string& name) {
   if (name == "k_cache" || name == "v_cache") return Role::cache;
+  if (name == kAllocationName) return Role::allocation;
   return name == "page_table" ? Role::table : Role::other;
 }
 
@@ -75,6 +86,11 @@ const Buffer& find_owner(const Buffer* buffer, uintptr_t address, int bytes, boo
   __builtin_unreachable();
 }
 
+void change_before_read(int64_t offset, int bytes) {
+  const char* version = changes.versions + changes.choice() % changes.count * changes.buffer->run;
+  std::memcpy(reinterpret_cast<char*>(changes.buffer->base) + offset, version + offset, bytes);
+}
+
 // No guard page sees a read of the next request's entries, so this does.
 void check_table_read(int64_t offset, Site site) {
   const TableSpan span =
@@ -92,6 +108,7 @@ void forget_buffers() {
   buffers.clear();
   by_base.clear();
   table_spans.clear();
+  changes.buffer = nullptr;
 }
 
 void add_buffer(const std::string& name, const void* base, int element_bytes,
@@ -115,6 +132,10 @@ void set_table_spans(const TableSpan* spans, int64_t requests) {
   table_spans.assign(spans, spans + requests);
 }
 
+void change_between_reads(const void* base, const void* versions, int count, uint32_t seed) {
+  changes = {buffer_at(base), static_cast<const char*>(versions), count, std::mt19937(seed)};
+}
+
 void start_global_launch() { writes = {}; }
 void start_global_block() { block = {}; }
 
@@ -133,12 +154,13 @@ void check_global_read(const Buffer* buffer, uintptr_t address, int bytes, Site 
   if (!settings.checks) return;
   const Buffer& owner = find_owner(buffer, address, bytes, false, site);
   const int64_t offset = address - owner.base;
+  if (&owner == changes.buffer) change_before_read(offset, bytes);
   if (owner.role == Role::cache) {
     counts.cache_bytes += bytes;
     counts.most_block_cache_bytes = std::max(counts.most_block_cache_bytes, block.cache_bytes += bytes);
   } else if (buffer->alias) {
     return;  // there is no telling which of the two arguments is meant
-  } else if (owner.role == Role::table) {
+  } else if (owner.role == Role::table && !changes.buffer) {
     check_table_read(offset, site);
   }
 }
@@ -146,6 +168,7 @@ void check_global_read(const Buffer* buffer, uintptr_t address, int bytes, Site 
 void check_global_write(const Buffer* buffer, uintptr_t address, int bytes, Site site) {
   if (!settings.checks) return;
   const Buffer& owner = find_owner(buffer, address, bytes, true, site);
+  if (changes.buffer && owner.role != Role::allocation) return;  // a row or a slot may now have two owners
   const uint64_t written = ((uint64_t{1} << bytes) - 1) << address % kLineBytes;
   LineWrite* own = nullptr;
   for (auto [other, end] = writes.equal_range(address / kLineBytes); other != end; ++other) {

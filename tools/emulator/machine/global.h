@@ -18,10 +18,16 @@ struct TableSpan {
 
 struct Buffer;
 
+constexpr const char* kAllocationName = "a result or scratch";
+
 void forget_buffers();
 void add_buffer(const std::string& name, const void* base, int element_bytes,
                 std::vector<Dimension> dimensions, bool writable);
 void set_table_spans(const TableSpan* spans, int64_t requests);
+
+// Plays another thread that refills the contiguous argument at `base`: each read finds the bytes of any of
+// `count` versions of it. No request then has table entries of its own.
+void change_between_reads(const void* base, const void* versions, int count, uint32_t seed);
 
 void start_global_launch();
 void start_global_block();

@@ -20,6 +20,10 @@ void limit_table_reads(const emulator::TableSpan* spans, int64_t requests) {
   emulator::set_table_spans(spans, requests);
 }
 
+void change_between_reads(const void* base, const void* versions, int count, uint32_t seed) {
+  emulator::change_between_reads(base, versions, count, seed);
+}
+
 void read_counts(emulator::Counts* counts) { *counts = emulator::counts; }
 }
 #pragma GCC visibility pop

@@ -1,0 +1,49 @@
+"""Calls during which an index tensor keeps changing. Any values are right; the emulator judges the rest."""
+
+import torch
+
+from tests.helpers import BF16, E4M3, INT32_MAX
+from tests.safety.hard_cases import batch_of
+
+_GENERAL = dict(cache_dtype=E4M3, k_descale="token", v_descale="token", mask_density=0.9)
+# The index tensors of a batch, and its options.
+BATCHES = {
+    "block": (("cu_seqlens_q", "page_table", "seqlens_k"), dict(table="block")),
+    "csr": (
+        ("kv_indptr", "kv_last_page_lens", "q_offsets"),
+        dict(q_offsets=[90, 0, 30], index_dtype=torch.int64),
+    ),
+    "general": (("cu_seqlens_q", "page_table", "kv_indptr", "mask_indptr"), _GENERAL),
+    "vectorized": (("page_table", "seqlens_k"), dict(table="block", layout="vectorized")),
+}
+_SEEDS = range(6)
+
+
+def _refills(good):
+    """Lists of versions: values that pass the checks but disagree, and then ones that do not pass."""
+    plausible = [good, good // 2, good.flip(-1), good.roll(1), torch.zeros_like(good)]
+    wild = [good * 4, good - 100, torch.full_like(good, INT32_MAX), good.long() << 32]
+    return [[good, other] for other in plausible[1:]] + [[good] * 12 + wild, plausible + wild]
+
+
+def _while_changing(backend, tensor, call):
+    for versions in _refills(tensor.clone()):
+        for seed in _SEEDS:
+            with backend.ops.changing(tensor, versions, seed):
+                call()
+
+
+def attend_while_changing(backend, name, kind):
+    batch = batch_of([2, 70, 1], [100, 75, 40], num_splits=2, **BATCHES[kind][1])
+    out, lse = torch.empty(73, 2, 16, dtype=BF16), torch.empty(2, 73)
+    tensor = batch.options[name] if name in batch.options else getattr(batch, name)
+    _while_changing(
+        backend, tensor, lambda: backend.batch_prefill_out(*batch.args, out, lse, **batch.options)
+    )
+
+
+def append_while_slots_change(backend):
+    rows, slots = torch.ones(3, 1, 64, dtype=BF16), torch.tensor([5, -1, 7])
+    caches = [torch.zeros(2, 4, 1, 64, dtype=BF16) for _ in "kv"]
+    descale = torch.ones(2, 4, 1)
+    _while_changing(backend, slots, lambda: backend.append_kv(rows, rows, *caches, slots, v_descale=descale))
