@@ -26,7 +26,8 @@ def one_key_far_above(keys, by):
 
 def a_million_keys(**options):
     """Row 0 is a plain mean of equal values, which all round the same way. In row 1 one key stands out."""
-    batch = scoring(one_key_far_above(2**20, by=20.0), q_len=2, v=0.7, **options)
+    v = 0.7 + torch.arange(8) / 2048  # how far a mean drifts depends on its last bits
+    batch = scoring(one_key_far_above(2**20, by=20.0), q_len=2, v=v, **options)
     batch.q[0] = 0
     return batch
 
