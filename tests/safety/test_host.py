@@ -170,7 +170,9 @@ def test_scratch_does_not_grow_with_the_requests():
 def test_an_error_of_the_allocator_keeps_its_cause():
     program = """
 import resource, torch, fmha
-resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))
+with open("/proc/self/statm") as sizes:
+    limit = int(sizes.read().split()[0]) * resource.getpagesize() + 2**36  # ASan has reserved terabytes
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 fmha.merge_states(torch.zeros(256).expand(1, 2**31 - 1, 1, 256), torch.zeros(()).expand(1, 1, 2**31 - 1))
 """
     error = run_python("-c", program).stderr
