@@ -3,6 +3,7 @@
 
 #include "argument.h"
 #include "core/params.h"
+#include "prefill_arguments.h"
 
 namespace fmha {
 
@@ -10,20 +11,6 @@ enum class DeviceKind { cpu, gpu };
 
 // A GPU moves q, out and the caches in pieces of this many bytes.
 constexpr int kGpuAlignment = 16;
-
-// The arguments of batch_prefill, in the schema's order.
-struct PrefillArguments {
-  Tensor q, k_cache, v_cache, cu_seqlens_q, page_table;
-  OptionalTensor seqlens_k, kv_indptr, kv_last_page_lens, q_offsets;
-  int64_t max_seqlen_q, max_seqlen_k;
-  std::optional<double> softmax_scale;
-  bool causal;
-  int64_t window_left, window_right, sink_tokens;
-  OptionalTensor sink_logits;
-  double logits_soft_cap;
-  OptionalTensor alibi_slopes, custom_mask, mask_indptr, q_descale, k_descale, v_descale;
-  int64_t num_splits;
-};
 
 struct AppendArguments {
   Tensor k, v, k_cache, v_cache, slots;

@@ -53,21 +53,9 @@ class Written {
 };
 
 void require_apart_from_all_but_q(const Written& result, const PrefillArguments& arguments) {
-  result.require_apart_from({{"k_cache", arguments.k_cache},
-                             {"v_cache", arguments.v_cache},
-                             {"cu_seqlens_q", arguments.cu_seqlens_q},
-                             {"page_table", arguments.page_table},
-                             {"seqlens_k", arguments.seqlens_k},
-                             {"kv_indptr", arguments.kv_indptr},
-                             {"kv_last_page_lens", arguments.kv_last_page_lens},
-                             {"q_offsets", arguments.q_offsets},
-                             {"sink_logits", arguments.sink_logits},
-                             {"alibi_slopes", arguments.alibi_slopes},
-                             {"custom_mask", arguments.custom_mask},
-                             {"mask_indptr", arguments.mask_indptr},
-                             {"q_descale", arguments.q_descale},
-                             {"k_descale", arguments.k_descale},
-                             {"v_descale", arguments.v_descale}});
+  arguments.for_each_tensor([&](const char* name, const Tensor& tensor) {
+    if (&tensor != &arguments.q) result.require_apart_from({{name, tensor}});
+  });
 }
 
 int64_t row_bytes(const RowsView& view) { return view.channels * element_size(view.type); }
