@@ -1,4 +1,4 @@
-// Cuts a call into tasks of similar cost.
+// Cuts a varlen batch into tasks of similar cost: by rows, by KV heads, and by keys (split-KV).
 #pragma once
 
 #include <deque>

@@ -14,7 +14,7 @@ namespace fmha::cpu {
 using std::size_t;
 
 // The query heads of one KV head are packed into rows: packed row i is token i / group, head i % group.
-// A panel is the packed rows that share one pass of the matrix products.
+// A panel is the packed rows (GQA: tokens x the query heads of one KV head) that share one pass of the GEMMs.
 constexpr int kMaxPanelsPerTask = 8;
 
 // Few rows do little with a tile, so theirs must stay in the L1 cache. Many rows gain from longer sums.

@@ -1,4 +1,4 @@
-// Finds a tile of keys in the paged cache.
+// Finds a tile of keys in the paged KV cache, through the block table (`page_table`).
 #pragma once
 
 #include "cpu/vector/look_ahead.h"

@@ -12,17 +12,17 @@ class RowTotal {
  public:
   explicit RowTotal(int channels) : values_(channels) {}
 
-  void add(SoftmaxState part, const float* weighted_values) {
+  void add(SoftmaxState part, const float* pv) {
     const float max = larger(max_, part.max);
     const double origin = exponent_origin(max);
-    const double decay = std::exp2(max_ - origin), weight = std::exp2(part.max - origin);
+    const double decay = std::exp2(max_ - origin), part_decay = std::exp2(part.max - origin);
     max_ = max;
-    sum_ = sum_ * decay + part.sum * weight;
-    for (size_t i = 0; i < values_.size(); ++i) values_[i] = values_[i] * decay + weighted_values[i] * weight;
+    sum_ = sum_ * decay + part.sum * part_decay;
+    for (size_t i = 0; i < values_.size(); ++i) values_[i] = values_[i] * decay + pv[i] * part_decay;
   }
 
-  SoftmaxState rounded(float* weighted_values) const {
-    std::copy(values_.begin(), values_.end(), weighted_values);
+  SoftmaxState rounded(float* pv) const {
+    std::copy(values_.begin(), values_.end(), pv);
     return {max_, float(sum_)};
   }
 
@@ -70,8 +70,8 @@ class LongSums {
   struct AddRow {
     std::vector<RowTotal>& totals;
 
-    void operator()(const PanelRows&, int row, SoftmaxState state, const float* weighted_values) const {
-      totals[row].add(state, weighted_values);
+    void operator()(const PanelRows&, int row, SoftmaxState state, const float* pv) const {
+      totals[row].add(state, pv);
     }
   };
 

@@ -1,4 +1,4 @@
-// Hides keys by overwriting their scores, so that even a NaN there is gone.
+// Causal, sliding window and custom masks. They overwrite a hidden key's score, so even a NaN there is gone.
 #pragma once
 
 #include "cpu/vector/key_tile.h"

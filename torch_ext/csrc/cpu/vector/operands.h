@@ -1,9 +1,9 @@
-// One head of a tile's K or V, in the form that a panel's products read. Dead slots read as zeros.
+// One head of a tile's K or V, in the form that a panel's GEMMs read. Dead slots read as zeros.
 #pragma once
 
 #include "cpu/vector/widen_tile.h"
 
-// Always in fp32, for products that broadcast its elements.
+// Always in fp32, for GEMMs that broadcast its elements.
 class WidenedRows {
  public:
   void load(const CacheTile& tile, int head, WideRow* buffer, LookAhead& look_ahead) {

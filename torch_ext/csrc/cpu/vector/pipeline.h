@@ -27,7 +27,7 @@ class Pipeline {
 
         if (starts_head) k_.load(tile.k, panel->rows.kv_head, k_buffer_, look_ahead_);
         if (index == task.tiles.begin) panel->start(scratch_, look_ahead_);  // late, to hide the wait for q
-        if (keys.count > 0) compute_weights(params, *panel, keys, skipped);
+        if (keys.count > 0) compute_probabilities(params, *panel, keys, skipped);
         if (starts_head) v_.load(tile.v, panel->rows.kv_head, v_buffer, look_ahead_);
         if (keys.count > 0) panel->accumulate(scores_, v_.from(skipped), keys.count, look_ahead_);
       }
@@ -37,7 +37,7 @@ class Pipeline {
   }
 
  private:
-  void compute_weights(const PrefillParams& params, Panel& panel, KeySpan keys, int skipped) {
+  void compute_probabilities(const PrefillParams& params, Panel& panel, KeySpan keys, int skipped) {
     long_sums_of(panel).before_tile(panel, scratch_);
     panel.score(k_.from(skipped), keys.count, scores_, look_ahead_);
     if (params.soft_cap > 0) panel.cap(scores_, keys.count);
@@ -102,7 +102,7 @@ class Pipeline {
   typename Panel::Operand k_, v_;
   typename Panel::Scores scores_;
   alignas(64) WideRow scratch_[kLanes];
-  // A product's last block may read rows past the tile's end. Their scores are never used.
+  // A GEMM's last block may read rows past the tile's end. Their scores are never used.
   alignas(64) WideRow k_buffer_[kLargeTileKeys + 16], v_buffer_[kLargeTileKeys];
 };
 

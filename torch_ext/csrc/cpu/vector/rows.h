@@ -58,7 +58,7 @@ struct PanelRows {
     run_for_type<WidenRow>(q.type, address_in(q, row), q.channels, q_factor, destination);
   }
 
-  void write_result(int row, SoftmaxState state, const float* weighted_values) const {
+  void write_result(int row, SoftmaxState state, const float* pv) const {
     const int out_row = request->first_row + token(row), out_head = head(row);
     const HeadsView& sinks = params->sink_logits;
     const RowResult result =
@@ -68,7 +68,7 @@ struct PanelRows {
     if (state.sum == 0.0f) {
       std::memset(destination, 0, out.channels * element_size(out.type));
     } else {
-      narrow_row(weighted_values, out.channels, result.normalizer * v_descale, out.type, destination);
+      narrow_row(pv, out.channels, result.normalizer * v_descale, out.type, destination);
     }
     if (params->lse.data) store(params->lse.at<HostAddress>(out_row, out_head), result.lse);
   }

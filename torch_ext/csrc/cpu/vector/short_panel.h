@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/vector/functions.h"
+#include "cpu/vector/micro_kernel.h"
 #include "cpu/vector/operands.h"
-#include "cpu/vector/product.h"
 #include "cpu/vector/rows.h"
 #include "cpu/vector/shuffles.h"
 
@@ -22,7 +22,7 @@ class ShortPanel {
   PanelRows rows;
 
   FMHA_NO_INLINE void start(WideRow*, LookAhead& look_ahead) {
-    for (int64_t row = 0; row < product_rows(); ++row) {
+    for (int64_t row = 0; row < gemm_rows(); ++row) {
       look_ahead.step();
       if (row < rows.count()) {
         rows.read_query(row, q_[row]);
@@ -34,7 +34,7 @@ class ShortPanel {
   }
 
   void clear_sums() {
-    for (int64_t row = 0; row < product_rows(); ++row) {
+    for (int64_t row = 0; row < gemm_rows(); ++row) {
       std::fill_n(out_[row], round_up(rows.params->out.channels, kLanes), 0.0f);
       max_[row] = -kInfinity;
       sums_[row] = Floats{};
@@ -62,21 +62,20 @@ class ShortPanel {
     }
   }
 
-  // Turns scores into weights relative to each row's new maximum.
+  // Online softmax: turns scores into probabilities P, relative to each row's new maximum.
   FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
     for (int64_t row = 0; row < rows.count(); ++row) {
-      float* weights = scores.by_row[row];
-      for (int64_t key = keys; key < kSmallTileKeys; ++key) weights[key] = -kInfinity;
+      float* p = scores.by_row[row];
+      for (int64_t key = keys; key < kSmallTileKeys; ++key) p[key] = -kInfinity;
       Floats max = splat(max_[row]);
-      for (int64_t key = 0; key < kSmallTileKeys; key += kLanes)
-        max = max_or_second(read(weights + key), max);
+      for (int64_t key = 0; key < kSmallTileKeys; key += kLanes) max = max_or_second(read(p + key), max);
       max = max_of_lanes(max);
       const Floats origin = exponent_origins(max), decay = exp2(max_[row] - origin);
       Floats sum{};
       for (int64_t key = 0; key < kSmallTileKeys; key += kLanes) {
-        const Floats weight = exp2(read(weights + key) - origin);
-        write(weights + key, weight);
-        sum += weight;
+        const Floats probability = exp2(read(p + key) - origin);
+        write(p + key, probability);
+        sum += probability;
       }
       sums_[row] = multiply_add(sums_[row], decay, sum);
       max_[row] = max[0];
@@ -84,11 +83,11 @@ class ShortPanel {
     }
   }
 
-  FMHA_NO_INLINE void accumulate(const Scores& weights, Operand::View v, int keys, LookAhead& look_ahead) {
-    run_for_type<Accumulate>(v.type, *this, weights, v.rows, keys, look_ahead);
+  FMHA_NO_INLINE void accumulate(const Scores& p, Operand::View v, int keys, LookAhead& look_ahead) {
+    run_for_type<Accumulate>(v.type, *this, p, v.rows, keys, look_ahead);
   }
 
-  // Calls `finish(rows, row, state, weighted sum of V)` for each row.
+  // Calls `finish(rows, row, state, P.V)` for each row.
   template <class Finish>
   void for_each_result(WideRow*, const Finish& finish) const {
     for (int row = 0; row < rows.count(); ++row) {
@@ -104,14 +103,14 @@ class ShortPanel {
   static_assert(kMaxRows % kBlockRows == 0, "a spare row must fit");
 
   // One block of 4 costs less than blocks of 2 and 1. Its spare row has a q of zeros.
-  int product_rows() const { return rows.count() + (rows.count() % kBlockRows == 3); }
+  int gemm_rows() const { return rows.count() + (rows.count() % kBlockRows == 3); }
 
   struct Score {
     template <DType kType, int kRows = kBlockRows>
     static void run(const ShortPanel& panel, const char* const* k, int keys, Scores& scores,
                     LookAhead& look_ahead, int64_t row = 0) {
       constexpr int kKeys = kLanes / kRows;
-      for (; row + kRows <= panel.product_rows(); row += kRows) {
+      for (; row + kRows <= panel.gemm_rows(); row += kRows) {
         for (int64_t key = 0; key < keys; key += kKeys) {
           const Floats block = panel.dot_products<kType, kRows, kKeys>(row, k + key, look_ahead);
           FMHA_UNROLLED
@@ -150,28 +149,27 @@ class ShortPanel {
 
   struct Accumulate {
     template <DType kType, int kRows = kBlockRows>
-    static void run(ShortPanel& panel, const Scores& weights, const char* const* v, int keys,
-                    LookAhead& look_ahead, int64_t row = 0) {
+    static void run(ShortPanel& panel, const Scores& p, const char* const* v, int keys, LookAhead& look_ahead,
+                    int64_t row = 0) {
       constexpr int kVectors = smaller(kRegisters / 2 / kRows, 8);
-      for (; row + kRows <= panel.product_rows(); row += kRows) {
-        panel.accumulate_rows<kType, kRows, kVectors>(weights, v, keys, look_ahead, row);
+      for (; row + kRows <= panel.gemm_rows(); row += kRows) {
+        panel.accumulate_rows<kType, kRows, kVectors>(p, v, keys, look_ahead, row);
       }
-      if constexpr (kRows > 1) run<kType, kRows / 2>(panel, weights, v, keys, look_ahead, row);
+      if constexpr (kRows > 1) run<kType, kRows / 2>(panel, p, v, keys, look_ahead, row);
     }
   };
 
   // Takes `kVectors` of channels at a time, and leaves the rest to ever narrower blocks.
   template <DType kType, int kRows, int kVectors>
-  void accumulate_rows(const Scores& weights, const char* const* v, int keys, LookAhead& look_ahead,
-                       int64_t row, int64_t channel = 0) {
+  void accumulate_rows(const Scores& p, const char* const* v, int keys, LookAhead& look_ahead, int64_t row,
+                       int64_t channel = 0) {
     const int channels = round_up(rows.params->out.channels, kLanes);
     for (; channel + kVectors * kLanes <= channels; channel += kVectors * kLanes) {
-      Product<kRows, kVectors> product;
+      MicroKernel<kRows, kVectors> gemm;
       int64_t key = 0;
       do {
         look_ahead.keep_pace<kVectors * kLanes * element_size(kType)>(key);
-        product.template add<kSmallTileKeys, kType>(&weights.by_row[row][key],
-                                                    v[key] + channel * element_size(kType));
+        gemm.template add<kSmallTileKeys, kType>(&p.by_row[row][key], v[key] + channel * element_size(kType));
       } while (++key < keys);
       FMHA_UNROLLED
       for (int i = 0; i < kRows; ++i) {
@@ -179,13 +177,13 @@ class ShortPanel {
         FMHA_UNROLLED
         for (int j = 0; j < kVectors; ++j) {
           float* out = &out_[row + i][channel + j * kLanes];
-          write(out, multiply_add(read(out), decay, product.sums[i][j]));
+          write(out, multiply_add(read(out), decay, gemm.sums[i][j]));
         }
       }
     }
     if constexpr (kVectors > 1) {
       if (channel < channels)
-        accumulate_rows<kType, kRows, kVectors / 2>(weights, v, keys, look_ahead, row, channel);
+        accumulate_rows<kType, kRows, kVectors / 2>(p, v, keys, look_ahead, row, channel);
     }
   }
 

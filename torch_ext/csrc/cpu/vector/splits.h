@@ -1,4 +1,4 @@
-// Joins the tasks that share rows but not keys.
+// Split-KV: joins, by their log-sum-exp, the tasks that share rows but not keys.
 #pragma once
 
 #include "cpu/vector/long_sums.h"
@@ -12,11 +12,11 @@ inline size_t split_index(const Task& task, int part, const PanelRows& rows, int
 struct FinishRow {
   const Task& task;
 
-  void operator()(const PanelRows& rows, int row, SoftmaxState state, const float* weighted_values) const {
-    if (!task.split) return rows.write_result(row, state, weighted_values);
+  void operator()(const PanelRows& rows, int row, SoftmaxState state, const float* pv) const {
+    if (!task.split) return rows.write_result(row, state, pv);
     const size_t index = split_index(task, task.part, rows, row), channels = rows.params->out.channels;
     task.split->states[index] = state;
-    std::copy_n(weighted_values, channels, &task.split->values[index * channels]);
+    std::copy_n(pv, channels, &task.split->values[index * channels]);
   }
 };
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/vector/functions.h"
+#include "cpu/vector/micro_kernel.h"
 #include "cpu/vector/operands.h"
-#include "cpu/vector/product.h"
 #include "cpu/vector/rows.h"
 #include "cpu/vector/shuffles.h"
 
@@ -72,19 +72,18 @@ class TallPanel {
     }
   }
 
-  // Turns scores into weights relative to each row's new maximum.
+  // Online softmax: turns scores into probabilities P, relative to each row's new maximum.
   FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
     if (lanes_ == kLanes) return update_softmax<1>(scores, keys);
     lanes_ == 2 * kLanes ? update_softmax<2>(scores, keys) : update_softmax<3>(scores, keys);
   }
 
-  FMHA_NO_INLINE void accumulate(const Scores& weights, const WideRow* v, int keys, LookAhead& look_ahead) {
-    if (lanes_ == kLanes) return accumulate<1>(weights, v, keys, look_ahead);
-    lanes_ == 2 * kLanes ? accumulate<2>(weights, v, keys, look_ahead)
-                         : accumulate<3>(weights, v, keys, look_ahead);
+  FMHA_NO_INLINE void accumulate(const Scores& p, const WideRow* v, int keys, LookAhead& look_ahead) {
+    if (lanes_ == kLanes) return accumulate<1>(p, v, keys, look_ahead);
+    lanes_ == 2 * kLanes ? accumulate<2>(p, v, keys, look_ahead) : accumulate<3>(p, v, keys, look_ahead);
   }
 
-  // Calls `finish(rows, row, state, weighted sum of V)` for each row.
+  // Calls `finish(rows, row, state, P.V)` for each row.
   template <class Finish>
   void for_each_result(WideRow* scratch, const Finish& finish) const {
     for (int64_t lane = 0; lane < lanes_; lane += kLanes) {
@@ -102,7 +101,7 @@ class TallPanel {
   static constexpr int scalars_for(int vectors) { return vectors == 1 ? larger(kLanes, 8) : kRegisters / 4; }
 
   template <int kScalarStride, int kStepStride, int kScalars, int kVectors>
-  FMHA_ALWAYS_INLINE static void multiply(Product<kScalars, kVectors>& product, const float* scalars,
+  FMHA_ALWAYS_INLINE static void multiply(MicroKernel<kScalars, kVectors>& gemm, const float* scalars,
                                           const float (*lanes)[kPanelRows], int depth,
                                           LookAhead& look_ahead) {
     // Narrower vectors take more steps over a tile, and the requests should last through it.
@@ -111,7 +110,7 @@ class TallPanel {
       look_ahead.step();
       const auto pause = lanes + smaller(depth, kStepsPerPrefetch);
       do {
-        product.template add<kScalarStride>(scalars, lanes);
+        gemm.template add<kScalarStride>(scalars, lanes);
         scalars += kStepStride;
       } while (++lanes != pause);
     } while ((depth -= kStepsPerPrefetch) > 0);
@@ -121,12 +120,12 @@ class TallPanel {
   FMHA_NO_INLINE void score(const WideRow* k, int keys, Scores& scores, LookAhead& look_ahead) const {
     constexpr int kKeys = scalars_for(kVectors);
     for (int64_t key = 0; key < keys; key += kKeys) {
-      Product<kKeys, kVectors> product;
-      multiply<kRowStride, 1>(product, k[key], q_, rows.params->q.channels, look_ahead);
+      MicroKernel<kKeys, kVectors> gemm;
+      multiply<kRowStride, 1>(gemm, k[key], q_, rows.params->q.channels, look_ahead);
       FMHA_UNROLLED
       for (int i = 0; i < kKeys; ++i) {
         FMHA_UNROLLED
-        for (int j = 0; j < kVectors; ++j) write(&scores.at(j * kLanes, key + i), product.sums[i][j]);
+        for (int j = 0; j < kVectors; ++j) write(&scores.at(j * kLanes, key + i), gemm.sums[i][j]);
       }
     }
   }
@@ -142,9 +141,9 @@ class TallPanel {
     for (int64_t key = 0; key < keys; ++key) {
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
-        const Floats weight = exp2(read(&scores.at(j * kLanes, key)) - origin[j]);
-        write(&scores.at(j * kLanes, key), weight);
-        sum[j] += weight;
+        const Floats probability = exp2(read(&scores.at(j * kLanes, key)) - origin[j]);
+        write(&scores.at(j * kLanes, key), probability);
+        sum[j] += probability;
       }
     }
     for (int j = 0; j < kVectors; ++j) {
@@ -156,18 +155,18 @@ class TallPanel {
   }
 
   template <int kVectors>
-  FMHA_NO_INLINE void accumulate(const Scores& weights, const WideRow* v, int keys, LookAhead& look_ahead) {
+  FMHA_NO_INLINE void accumulate(const Scores& p, const WideRow* v, int keys, LookAhead& look_ahead) {
     constexpr int kChannels = scalars_for(kVectors);
     for (int64_t channel = 0; channel < rows.params->out.channels; channel += kChannels) {
-      Product<kChannels, kVectors> product;
-      multiply<1, kRowStride>(product, &v[0][channel], weights.by_key, keys, look_ahead);
+      MicroKernel<kChannels, kVectors> gemm;
+      multiply<1, kRowStride>(gemm, &v[0][channel], p.by_key, keys, look_ahead);
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
         const Floats decay = read(decay_ + j * kLanes);
         FMHA_UNROLLED
         for (int i = 0; i < kChannels; ++i) {
           float* out = &out_[channel + i][j * kLanes];
-          write(out, multiply_add(read(out), decay, product.sums[i][j]));
+          write(out, multiply_add(read(out), decay, gemm.sums[i][j]));
         }
       }
     }

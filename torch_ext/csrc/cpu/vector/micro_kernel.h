@@ -1,4 +1,4 @@
-// The register-blocked matrix product behind both panels.
+// The register-blocked GEMM micro-kernel behind Q.K and P.V, in both panels.
 #pragma once
 
 #include "cpu/vector/formats.h"
@@ -6,10 +6,10 @@
 // A sum of outer products. One side's elements are broadcast, so its layout is free, and neither K nor V
 // is ever transposed.
 template <int kScalars, int kVectors>
-struct Product {
+struct MicroKernel {
   Floats sums[kScalars][kVectors];
 
-  FMHA_ALWAYS_INLINE Product() {
+  FMHA_ALWAYS_INLINE MicroKernel() {
     FMHA_UNROLLED
     for (int i = 0; i < kScalars; ++i) {
       FMHA_UNROLLED
