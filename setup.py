@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
+RELEASE = "0.1.0"
 SOURCE_ROOTS = (Path("hip"), Path("torch_ext/csrc"))
 GPU_BINDING = "gpu_backend.cpp"
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
@@ -203,7 +205,17 @@ def extension() -> tuple[Extension, list[str]]:
     ), targets
 
 
+def version(targets: list[str]) -> str:
+    """The local part names what was built, as torch's does. A CUDA torch without nvcc still gives +cpu."""
+    if not targets:
+        return f"{RELEASE}+cpu"
+    if torch.version.hip:
+        return f"{RELEASE}+rocm{'.'.join(torch.version.hip.split('.')[:2])}"
+    return f"{RELEASE}+cu{str(torch.version.cuda).replace('.', '')}"
+
+
 LIBRARY, TARGETS = extension()
+LIBRARY.define_macros.append(("FMHA_VERSION", f'"{version(TARGETS)}"'))  # becomes fmha.__version__
 
 
 class Build(cpp_extension.BuildExtension):
@@ -217,6 +229,7 @@ class Build(cpp_extension.BuildExtension):
 
 
 setup(
+    version=RELEASE if "sdist" in sys.argv else version(TARGETS),  # an sdist suits every vendor
     ext_modules=[LIBRARY],
     cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,18 @@ def test_version_1_keeps_its_meaning():
     assert (case.batch.options["causal"], case.batch.options["window_left"]) == (True, 7)
     out, _ = reference(*case.batch.args, **case.batch.options)
     assert out[:, 0, 0].tolist() == pytest.approx([4.5, 5.5, 1.0])
+
+
+def test_version_1_keeps_every_option():
+    """Saved by commit 7352cf7. It lacks only `seqlens_k`, which excludes `kv_last_page_lens`."""
+    options = load_case(CASES / "version-1-every-option.safetensors").batch.options
+    scalars = dict(max_seqlen_q=3, max_seqlen_k=21, softmax_scale=0.3, causal=True, window_left=9)
+    scalars |= dict(window_right=2, sink_tokens=1, logits_soft_cap=20.0, num_splits=2)
+    assert {name: options[name] for name in scalars} == scalars
+    assert " ".join(name for name, x in options.items() if isinstance(x, torch.Tensor)) == (
+        "kv_indptr kv_last_page_lens q_offsets sink_logits alibi_slopes custom_mask mask_indptr "
+        "q_descale k_descale v_descale"
+    )
 
 
 @pytest.fixture
@@ -202,13 +215,16 @@ def test_spelling_of_a_call_does_not_change_the_bytes(path):
     assert path.read_bytes() == first
 
 
-def test_every_argument_of_the_operator_can_be_saved(path):
-    from fmha.testing.case_header import SCALARS, TENSORS
-
-    arguments = torch.ops.fmha.batch_prefill_out.default._schema.arguments
-    assert {argument.name for argument in arguments} == {*TENSORS, *SCALARS}
-    defaults = {argument.name: argument.default_value for argument in arguments if argument.name in SCALARS}
-    assert defaults == {name: default for name, (_, default) in SCALARS.items()}
+def test_every_option_of_the_operator_comes_back(path):
+    """Tensors come back as they were given, and scalars with the types that `Options` declares."""
+    batch = small()
+    options = {
+        name: torch.ones(1) if kind == torch.Tensor | None else (typing.get_args(kind) or [kind])[0](1)
+        for name, kind in fmha.ops.Options.__annotations__.items()
+    }
+    save_case(path, *batch.args, **options)
+    loaded = load_case(path).batch.options
+    assert {name: repr(x) for name, x in loaded.items()} == {name: repr(x) for name, x in options.items()}
 
 
 def test_outputs_keep_their_layout_and_start_as_nan(path):
@@ -274,7 +290,7 @@ def rewrite(path, edit):
         (lambda header: header["options"].update(window_left=True), "window_left is True, not of type int"),
         (lambda header: header["options"].update(window_left=2**63), "window_left does not fit"),
         (lambda header: header["options"].update(dropout=0.1), "unknown field 'dropout'"),
-        (lambda header: header["options"].pop("causal"), "options lacks causal"),
+        (lambda header: header.pop("options"), "the header lacks options"),
         (lambda header: header["tensors"].pop("seqlens_k"), "differ on the tensor 'seqlens_k'"),
         (lambda header: header["tensors"]["q"].update(dtype="load"), "unknown dtype 'load'"),
         (lambda header: header["tensors"]["q"].update(strides=[-32, 16, 1]), "not a count"),
@@ -287,6 +303,17 @@ def test_bad_header_is_refused(path, edit, cause):
     rewrite(path, edit)
     with pytest.raises(ValueError, match=f"^{re.escape(str(path))}: .*{cause}"):
         load_case(path)
+
+
+def test_an_option_that_a_file_lacks_takes_its_default(path):
+    """So a file outlives the addition of an option."""
+    plain = round_trip(path, small()).batch.options
+    defaults = {name: x for name, x in plain.items() if not isinstance(x, torch.Tensor)}
+    assert (defaults["window_left"], defaults["softmax_scale"]) == (-1, None)
+    round_trip(path, small(causal=True, window_left=5, softmax_scale=0.5, num_splits=2))
+    rewrite(path, lambda header: header.update(options={"causal": True}))
+    loaded = load_case(path).batch.options
+    assert {name: loaded[name] for name in defaults} == defaults | {"causal": True}
 
 
 def test_mutated_header_is_loaded_or_refused(path):

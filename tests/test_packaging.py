@@ -11,13 +11,16 @@ import torch
 from setuptools import Extension
 from torch.utils import cpp_extension
 
+import fmha
+from fmha.cli import main
 from tests.helpers import ROOT
 from tools import toolchain
 
 USE = """
-import sys, torch, fmha
+import importlib.metadata, sys, torch, fmha
 from fmha.testing import assert_close, make_batch
 assert fmha.__file__.startswith(sys.argv[1]), fmha.__file__
+assert fmha.__version__ == importlib.metadata.version("fmha"), fmha.__version__
 batch = make_batch([3], [20], causal=True)
 assert_close(fmha.batch_prefill(*batch.args, **batch.options), *batch.args, **batch.options)
 """
@@ -58,7 +61,8 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
     assert "fmha: built for the CPU" in run(
         tmp_path, sys.executable, "-m", "build", "--no-isolation", "checkout"
     )
-    [wheel] = tmp_path.glob("checkout/dist/*-abi3-*.whl")
+    [wheel], [sdist] = tmp_path.glob("checkout/dist/*+*-abi3-*.whl"), tmp_path.glob("checkout/dist/*.tar.gz")
+    assert "+" not in sdist.name
     install_and_use(tmp_path, wheel)
 
 
@@ -91,6 +95,27 @@ def test_cuda_arch_list(setup_py, monkeypatch, capsys, listed, targets):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     assert setup_py["cuda_targets"]() == targets
     assert ("leaving out 7.5" in capsys.readouterr().out) == ("7.5" in listed)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "release", "targets", "local"),
+    [
+        ("cuda", None, [], "cpu"),
+        ("cuda", "13.0", [], "cpu"),
+        ("cuda", "12.8", ["sm_80"], "cu128"),
+        ("hip", "7.0.51831-a3e329ad8", ["gfx942"], "rocm7.0"),
+    ],
+)
+def test_the_local_version_names_what_was_built(setup_py, monkeypatch, vendor, release, targets, local):
+    monkeypatch.setattr(torch.version, vendor, release)
+    assert setup_py["version"](targets) == f"{setup_py['RELEASE']}+{local}"
+
+
+def test_the_package_and_the_command_give_the_version(setup_py, capsys):
+    assert fmha.__version__.startswith(f"{setup_py['RELEASE']}+")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fmha {fmha.__version__}\n"
 
 
 def test_rocm_arch_list(setup_py, monkeypatch):

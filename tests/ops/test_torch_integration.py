@@ -8,7 +8,7 @@ import torch
 import fmha
 from fmha.testing import make_batch, reference
 from tests.backends import REAL_GPU, on
-from tests.helpers import E4M3, assert_same_bits, run_python
+from tests.helpers import E4M3, ROOT, assert_same_bits, run_python
 from tests.integrations.recording import Recording
 
 real_devices = on("cpu", REAL_GPU)
@@ -43,6 +43,43 @@ def test_the_out_variant_takes_the_same_options():
     options = [(a.name, a.default_value) for a in arguments if a.kwarg_only]
     assert options == keyword_defaults(fmha.batch_prefill)
     assert list(fmha.ops.Options.__annotations__) == [name for name, _ in options]
+
+
+def test_options_have_the_types_of_the_schema():
+    types = {"Optional[Tensor]": torch.Tensor | None, "Optional[float]": float | None}
+    types |= {"SymInt": int | torch.Tensor, "int": int, "float": float, "bool": bool}
+    text = str(torch.ops.fmha.batch_prefill.default._schema)
+    arguments = torch.ops.fmha.batch_prefill.default._schema.arguments
+    assert fmha.ops.Options.__annotations__ == {
+        a.name: types["SymInt" if f"SymInt {a.name}=" in text else str(a.type)]
+        for a in arguments
+        if a.kwarg_only
+    }
+
+
+def test_every_option_is_documented():
+    page = (ROOT / "docs" / "operator.md").read_text()
+    for name, default in keyword_defaults(fmha.batch_prefill):
+        assert f" {name}: " in fmha.batch_prefill.__doc__
+        assert f" {name}={default}" in page
+
+
+def test_the_schema_only_grows_at_its_end():
+    """Exported programs and other languages' callers are written against this text."""
+    assert str(torch.ops.fmha.batch_prefill.default._schema).startswith(
+        "fmha::batch_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor cu_seqlens_q, "
+        "Tensor page_table, *, Tensor? seqlens_k=None, Tensor? kv_indptr=None, "
+        "Tensor? kv_last_page_lens=None, Tensor? q_offsets=None, SymInt max_seqlen_q=0, "
+        "SymInt max_seqlen_k=0, float? softmax_scale=None, bool causal=False, int window_left=-1, "
+        "int window_right=-1, int sink_tokens=0, Tensor? sink_logits=None, float logits_soft_cap=0., "
+        "Tensor? alibi_slopes=None, Tensor? custom_mask=None, Tensor? mask_indptr=None, "
+        "Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None, int num_splits=0"
+    )
+
+
+def test_an_unknown_option_is_a_type_error():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'window'"):
+        fmha.batch_prefill(*make_batch([1], [1]).args, window=3)
 
 
 def test_reference_has_the_signature_of_the_op():

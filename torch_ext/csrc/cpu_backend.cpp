@@ -17,16 +17,19 @@ struct CpuBackend {
 };
 
 std::string built_targets() { return FMHA_BUILT_TARGETS; }
+std::string built_version() { return FMHA_VERSION; }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(fmha, library) {
   define_ops(library);
   library.def("built_targets() -> str");
+  library.def("built_version() -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fmha, CompositeExplicitAutograd, library) {
   library.impl("built_targets", TORCH_BOX(&built_targets));
+  library.impl("built_version", TORCH_BOX(&built_version));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fmha, CPU, library) { Ops<CpuBackend>::implement(library); }

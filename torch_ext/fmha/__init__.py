@@ -5,12 +5,14 @@ import os
 from fmha import _safe_path  # noqa: F401
 
 # isort: split
-from fmha import _autograd, _functionalize, _library, _tracing
+from fmha import _autograd, _functionalize, _library, _tracing, ops
 from fmha.ops import append_kv, batch_prefill, batch_prefill_out, merge_states, validate
 
 __all__ = ["append_kv", "batch_prefill", "batch_prefill_out", "merge_states", "validate"]
 
 _library.load()
+__version__: str = _library.version()
+ops.publish_signature()
 _tracing.register()
 _autograd.register()
 _functionalize.register()

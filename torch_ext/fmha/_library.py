@@ -14,3 +14,8 @@ def load() -> None:
             "or `pip install --no-build-isolation .`"
         )
     torch.ops.load_library(str(PATH))
+
+
+def version() -> str:
+    """What setup.py compiled in, such as `0.1.0+rocm7.0`. A checkout has it too, unlike package metadata."""
+    return torch.ops.fmha.built_version()

@@ -28,6 +28,10 @@ def written_positions(op: Any) -> tuple[int, ...]:
     return tuple(map(_argument_names(op).index, written_names(op)))
 
 
+def keyword_defaults(op: Any) -> dict[str, Any]:
+    return {a.name: a.default_value for a in op._schema.arguments if a.kwarg_only}
+
+
 def by_name(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(_argument_names(op), args, strict=False), **options)
 

@@ -1,14 +1,20 @@
 """The ops as typed functions. docs/operator.md is their contract."""
 
+import inspect
+
 import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
 from fmha._autograd import call_writing_op
+from fmha._schema import keyword_defaults
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `batch_prefill`, for the functions that share them."""
+    """The keyword arguments of `batch_prefill` and of the functions that share them, in the schema's order.
+
+    This gives their types. Their defaults are the schema's.
+    """
 
     seqlens_k: Tensor | None
     kv_indptr: Tensor | None
@@ -32,6 +38,9 @@ class Options(TypedDict, total=False):
     num_splits: int
 
 
+_OPTION_NAMES = frozenset(Options.__annotations__)
+
+
 def make_options(**options: Unpack[Options]) -> Options:
     """`Options(...)` in a form that torch.compile can trace."""
     return options
@@ -43,27 +52,7 @@ def batch_prefill(
     v_cache: Tensor,
     cu_seqlens_q: Tensor,
     page_table: Tensor,
-    *,
-    seqlens_k: Tensor | None = None,
-    kv_indptr: Tensor | None = None,
-    kv_last_page_lens: Tensor | None = None,
-    q_offsets: Tensor | None = None,
-    max_seqlen_q: int | Tensor = 0,
-    max_seqlen_k: int | Tensor = 0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_left: int = -1,
-    window_right: int = -1,
-    sink_tokens: int = 0,
-    sink_logits: Tensor | None = None,
-    logits_soft_cap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    custom_mask: Tensor | None = None,
-    mask_indptr: Tensor | None = None,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    num_splits: int = 0,
+    **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]:
     """Attention for a ragged batch of B requests over a paged KV cache of P pages of S tokens.
 
@@ -99,32 +88,11 @@ def batch_prefill(
         `out`, `[T, Hq, Dv]` in q's dtype (bfloat16 for FP8), and `lse`, `[Hq, T]`, the natural
         logarithm of each softmax denominator.
     """
+    for name in options:
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"batch_prefill() got an unexpected keyword argument '{name}'")
     return torch.ops.fmha.batch_prefill.default(
-        q,
-        k_cache,
-        v_cache,
-        cu_seqlens_q,
-        page_table,
-        seqlens_k=seqlens_k,
-        kv_indptr=kv_indptr,
-        kv_last_page_lens=kv_last_page_lens,
-        q_offsets=q_offsets,
-        max_seqlen_q=_hint(max_seqlen_q),
-        max_seqlen_k=_hint(max_seqlen_k),
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_left=window_left,
-        window_right=window_right,
-        sink_tokens=sink_tokens,
-        sink_logits=sink_logits,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        custom_mask=custom_mask,
-        mask_indptr=mask_indptr,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        num_splits=num_splits,
+        q, k_cache, v_cache, cu_seqlens_q, page_table, **with_plain_hints(options)
     )
 
 
@@ -194,3 +162,14 @@ def with_plain_hints(options: Options) -> Options:
         if name in options:
             options[name] = _hint(options[name])
     return options
+
+
+def publish_signature() -> None:
+    """Has `help` and `inspect` show each option of `batch_prefill`, with its default. Needs the library."""
+    signature, types = inspect.signature(batch_prefill), Options.__annotations__
+    inputs = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=types.get(name))
+        for name, default in keyword_defaults(torch.ops.fmha.batch_prefill.default).items()
+    ]
+    vars(batch_prefill)["__signature__"] = signature.replace(parameters=[*inputs, *options])

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from fmha import __version__
 from fmha._errors import one_line
 
 COMMANDS = [
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fmha", description="Tools for the fmha attention operator.")
+    parser.add_argument("--version", action="version", version=f"fmha {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for command in commands:
         importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)

@@ -9,38 +9,29 @@ from typing import Any
 import numpy
 import torch
 
+from fmha._schema import operator, written_names
+
 from .placement import Placement
 
 KEY = "fmha_case"  # one key, since safetensors writes several in an order that changes from run to run
 VERSION = 1
 
-INPUTS = ("q", "k_cache", "v_cache", "cu_seqlens_q", "page_table")
-OUTPUTS = ("out", "lse")
-OPTIONAL_TENSORS = (
-    "seqlens_k",
-    "kv_indptr",
-    "kv_last_page_lens",
-    "q_offsets",
-    "sink_logits",
-    "alibi_slopes",
-    "custom_mask",
-    "mask_indptr",
-    "q_descale",
-    "k_descale",
-    "v_descale",
-)
+_OP = operator("batch_prefill_out")
+_OPTIONS = [argument for argument in _OP._schema.arguments if argument.kwarg_only]
+_SCALAR_TYPES = {"bool": bool, "int": int, "float": float}  # a SymInt's type reads as int
+
+
+def _type_name(argument: Any) -> str:
+    return str(argument.type).removeprefix("Optional[").removesuffix("]")
+
+
+OUTPUTS = written_names(_OP)
+INPUTS = tuple(a.name for a in _OP._schema.arguments if not a.kwarg_only and a.name not in OUTPUTS)
+OPTIONAL_TENSORS = tuple(a.name for a in _OPTIONS if _type_name(a) == "Tensor")
 TENSORS = (*INPUTS, *OUTPUTS, *OPTIONAL_TENSORS)
-# Type and default. A file holds all of them, so its meaning never depends on the op's defaults.
+# Type and default. A file holds all that the op had when it was saved; later ones take their defaults.
 SCALARS: dict[str, tuple[type, Any]] = {
-    "max_seqlen_q": (int, 0),
-    "max_seqlen_k": (int, 0),
-    "softmax_scale": (float, None),
-    "causal": (bool, False),
-    "window_left": (int, -1),
-    "window_right": (int, -1),
-    "sink_tokens": (int, 0),
-    "logits_soft_cap": (float, 0.0),
-    "num_splits": (int, 0),
+    a.name: (_SCALAR_TYPES[_type_name(a)], a.default_value) for a in _OPTIONS if a.name not in TENSORS
 }
 
 # More than the op accepts, so that a call with a wrong dtype can be saved too.
@@ -70,7 +61,7 @@ class Header:
 
     @classmethod
     def from_json(cls, text: str) -> "Header":
-        """Raises ValueError unless every field is present, known and of its type."""
+        """Raises ValueError if a field is unknown or mistyped, or is missing and not an option."""
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -79,7 +70,7 @@ class Header:
         if type(version) is not int or version != VERSION:
             raise ValueError(f"the format version is {version!r:.40}, and this fmha reads version {VERSION}")
         _check_keys("the header", fields, ("version", "device", "options", "tensors"))
-        _check_keys("options", fields["options"], tuple(SCALARS))
+        _check_keys("options", fields["options"], (), tuple(SCALARS))
         _check_keys("tensors", fields["tensors"], INPUTS, TENSORS)
         if "lse" in fields["tensors"] and "out" not in fields["tensors"]:
             raise ValueError("tensors has lse but no out")
