@@ -23,7 +23,7 @@ def reserve(backend, *shape, dtype=FP16):
 
 @pytest.mark.parametrize("page", [16435, 8401238])
 def test_pool_of_more_than_2_to_the_32_elements(backend, page):
-    """ROCm/aiter 2517"""
+    """An element's offset in the pool is not cut to 32 bits (ROCm/aiter 2517)."""
     k_cache, v_cache = (reserve(backend, 8401239, 1, 8, 64) for _ in "kv")
     k_cache[page], v_cache[page] = 0, 1
     batch = simple([1], [1], heads=8, page_size=1, table="csr_tokens")
@@ -34,7 +34,7 @@ def test_pool_of_more_than_2_to_the_32_elements(backend, page):
 @pytest.mark.parametrize("layout", ["nhd", "vectorized"])
 @pytest.mark.parametrize("page", [32768, 65536, 131072])
 def test_offsets_past_32_bits(backend, page, layout):
-    """vllm 50427"""
+    """Page id times page stride does not overflow 32 bits, in any layout (vllm 50427)."""
     k_cache, v_cache = reserve(backend, 131073, 2, 16, 8, 128).unbind(1)
     if layout == "vectorized":
         k_cache, v_cache = k_cache.view(-1, 8, 16, 16, 8), v_cache.view(-1, 8, 2, 128, 8)
@@ -61,7 +61,7 @@ def test_strides_past_32_bits(backend, name, dim):
 
 @pytest.mark.parametrize("name", ["k_cache", "v_cache"])
 def test_cache_across_a_4_gib_boundary(backend, name):
-    """ROCm/aiter 3824"""
+    """Adding an offset to a cache's base carries into the address's upper half (ROCm/aiter 3824)."""
     batch = simple([130, 3], [130, 70])
     cache = getattr(batch, name)
     memory = reserve(backend, 2**32 + 2 * cache.nbytes, dtype=torch.uint8)
@@ -74,12 +74,12 @@ def test_cache_across_a_4_gib_boundary(backend, name):
 
 @pytest.mark.parametrize(("page_size", "kv_len"), [(3, 7), (544, 545), (7, 1000), (63, 1009), (65537, 9)])
 def test_odd_page_size(backend, page_size, kv_len):
-    """vllm 31380"""
+    """A page size need not be a power of two, nor divide the tile (vllm 31380)."""
     assert_rows(backend.run(ramp([1], [kv_len], page_size=page_size))[0], (kv_len - 1) / 2)
 
 
 class TestViewsGiveTheBitsOfDenseCopies:
-    """ROCm/aiter 3498 and pytorch 183484"""
+    """No kernel assumes that a tensor is contiguous (ROCm/aiter 3498 and pytorch 183484)."""
 
     def batch(self, **options):
         return make_batch([70, 2], [80, 33], heads=4, kv_heads=2, causal=True, **options)
@@ -128,7 +128,7 @@ class TestViewsGiveTheBitsOfDenseCopies:
     "change", [torch.Tensor.long, strided, lambda x: strided(x.long())], ids=["int64", "stride 2", "both"]
 )
 def test_each_index_tensor_has_its_own_dtype_and_stride(backend, table, change):
-    """flashinfer 5105"""
+    """No index tensor is read with another's dtype, or as if it were contiguous (flashinfer 5105)."""
     batch = ramp([1, 1], [2, 3], page_size=2, table=table, q_offsets=[1, 2], mask_density=1.0)
     named = dict(batch.options, cu_seqlens_q=batch.cu_seqlens_q, page_table=batch.page_table)
     for name, tensor in named.items():
@@ -138,7 +138,7 @@ def test_each_index_tensor_has_its_own_dtype_and_stride(backend, table, change):
 
 @on("cpu", REAL_GPU, *(pytest.param(target, marks=pytest.mark.slow) for target in EMULATED))
 def test_more_requests_than_a_grid_has_rows(backend):
-    """flashinfer 3125"""
+    """The batch is not capped by the 65,535 blocks of a grid's y and z (flashinfer 3125)."""
     requests = 65536
     batch = simple([1], [1], v=1)
     out, _ = backend.run(

@@ -35,7 +35,7 @@ def test_every_head_size(backend, head_dim):
 
 @pytest.mark.parametrize("head_dim", [72, 80, 96])
 def test_odd_head_size_on_the_large_tile(backend, head_dim):
-    """flashinfer 4299"""
+    """A head size that is no multiple of 64 gives no stray access or wrong result (flashinfer 4299)."""
     backend.check(make_batch([140], [150], heads=1, head_dim=head_dim, causal=True))
 
 

@@ -134,7 +134,7 @@ def test_attention_reads_back_what_was_appended(backend, layout):
 
 @pytest.mark.parametrize("cache_dtype", [FP16, E4M3, E4M3_FNUZ], ids=str)
 def test_a_row_of_zeros_whose_descale_is_zero(backend, cache_dtype):
-    """ROCm/aiter 2763"""
+    """Quantising zeros by their own maximum stores 0, not the NaN of 0 / 0 (ROCm/aiter 2763)."""
     largest = 240 if cache_dtype == E4M3_FNUZ else 448
     rows = torch.tensor([0, 448], dtype=FP16).view(2, 1, 1).repeat(1, 1, 64)
     descale = (rows.float().amax(-1) / largest).view(1, 2, 1)

@@ -34,7 +34,7 @@ kernels = pytest.mark.parametrize(
     ids=str,
 )
 def test_dead_slots_change_no_bit(backend, q_len, kv_len, window, options):
-    """flash-attention 2374"""
+    """NaN or inf in a slot that no row sees never gets in, even as 0 x NaN in P.V (flash-attention 2374)."""
     zeroed, *poisoned = (
         simple([q_len], [kv_len], pool_pages=20, poison=poison, **window, **options)
         for poison in (0, math.nan, math.inf)
@@ -47,7 +47,7 @@ def test_dead_slots_change_no_bit(backend, q_len, kv_len, window, options):
 @pytest.mark.parametrize("table", ["block", "csr"])
 @pytest.mark.parametrize("freed", [-1, INT32_MAX, 2**40])
 def test_pages_freed_behind_the_window(backend, table, freed):
-    """vllm 30887"""
+    """Block table entries left of the sliding window are neither followed nor refused (vllm 30887)."""
     batch = ramp(
         [1], [40], window_left=3, table=table, index_dtype=torch.int64 if freed > INT32_MAX else torch.int32
     )
@@ -57,7 +57,7 @@ def test_pages_freed_behind_the_window(backend, table, freed):
 
 
 def test_fp8_window_over_a_partial_last_tile(backend):
-    """flashinfer 3578, a hang"""
+    """FP8, a sliding window and a partial last tile together do not hang (flashinfer 3578)."""
     backend.check(simple([257], [257], head_dim=128, page_size=32, dtype=E4M3, window_left=511))
 
 

@@ -15,7 +15,7 @@ descale_forms = pytest.mark.parametrize(
 
 @both_tiles
 def test_very_negative_scores_are_not_masked(backend, q_len):
-    """flashinfer 4267"""
+    """No finite number stands for a masked score, since a real one can lie below it (flashinfer 4267)."""
     out, lse = backend.run(simple([q_len], [2], head_dim=128, q=1, k=-1024, v=by_token([1, 3]), causal=False))
     assert_rows(out, 2)
     assert_lse(lse, -1024 * math.sqrt(128) + math.log(2))
@@ -24,7 +24,7 @@ def test_very_negative_scores_are_not_masked(backend, q_len):
 @both_tiles
 @pytest.mark.parametrize(("kv_len", "num_splits"), [(1, 0), (200, 1), (200, 3)])
 def test_huge_scores(backend, q_len, kv_len, num_splits):
-    """pytorch 121558"""
+    """A huge score minus the row's maximum is exactly 0, so the result is not NaN (pytorch 121558)."""
     huge = 133120
     batch = simple([q_len], [kv_len], dtype=BF16, q=huge, k=huge, v=huge, causal=False, num_splits=num_splits)
     out, lse = backend.run(batch)
@@ -41,7 +41,7 @@ def test_sum_of_values_passes_the_range_of_fp16(backend, value, num_splits):
 
 @pytest.mark.parametrize(("k", "expected"), [(25, 50), (-25, -50), (60000, 50), (0, 0)])
 def test_soft_cap_saturates(backend, k, expected):
-    """vllm 56578"""
+    """The soft cap's tanh saturates, and does not overflow to NaN (vllm 56578)."""
     out, lse = backend.run(simple([1], [1], q=25, k=k, v=1, logits_soft_cap=50.0))
     assert_rows(out, 1)
     assert_lse(lse, expected)
@@ -76,7 +76,7 @@ def test_extreme_sinks_and_rows_without_keys(backend, sink, out, lse, num_splits
 
 
 def test_lse_is_a_natural_log_that_merges(backend):
-    """sglang 40903"""
+    """The log-sum-exp is in base e, not the kernels' base 2, as merging assumes (sglang 40903)."""
     assert_lse(backend.run(ramp([1], [8]))[1], 2.0794415)
     parts = [backend.run(simple([1], [len(v)], q=0, v=by_token(v))) for v in (range(6), range(6, 8))]
     out, lse = backend.merge_states(*map(torch.stack, zip(*parts, strict=True)))
@@ -104,7 +104,7 @@ def test_ties_round_to_even(backend, dtype):
     ids=str,
 )
 def test_dtype_decides_the_fp8_flavour(backend, dtype, byte, expected):
-    """vllm 45720"""
+    """A byte is read as e4m3fn or e4m3fnuz by the tensor's dtype, not by the device (vllm 45720)."""
     batch = simple([1], [1], cache_dtype=dtype, k=0)
     batch.v_cache.view(torch.uint8)[0, 0] = byte
     assert_rows(backend.run(batch)[0], expected)
@@ -126,7 +126,7 @@ def test_every_fp8_value_is_read_exactly(backend, fp8, dtype):
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1), (1, 16, 1)], ids=str)
 def test_descales_reach_every_entry_point(backend, shape):
-    """flashinfer 1023"""
+    """No entry point drops the K or V descale, whatever its shape (flashinfer 1023)."""
     descales = dict(k_descale=torch.full(shape, 0.25), v_descale=torch.full(shape, 0.5))
     batch = simple([1], [1], cache_dtype=E4M3, q=1, k=1, v=2, **descales)
     given = torch.empty(1, 1, 64, dtype=FP16), torch.empty(1, 1)

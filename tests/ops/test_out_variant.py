@@ -17,7 +17,7 @@ def nans(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("starts", [[0, 1, 1], [2, 3, 3], [0, 1, 2]], ids=str)
 @pytest.mark.parametrize("rows", [4, 700])
 def test_padding_rows_are_written(backend, rows, starts, num_splits):
-    """flash-attention 1228"""
+    """Rows that no request owns get 0 and -inf, not what the buffer held (flash-attention 1228)."""
     batch = simple([1, 0], [1, 0], v=1, num_splits=num_splits)
     batch = batch.replace(q=torch.zeros(rows, 1, 64, dtype=FP16), cu_seqlens_q=torch.tensor(starts).int())
     out, lse = nans(rows, 1, 64, dtype=FP16), nans(1, rows)

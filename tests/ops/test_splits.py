@@ -1,4 +1,4 @@
-"""Split keys give right results, a call repeats its bits, and `num_splits=1` is batch invariant."""
+"""Split-KV gives right results, a call repeats its bits, and `num_splits=1` is batch invariant."""
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def test_hints_cannot_make_a_result_wrong(backend, max_seqlen_q, max_seqlen_k, n
     ids=["prefill", "decode", "window", "fp8"],
 )
 def test_batch_mates_change_no_bit(backend, q_len, kv_len, options):
-    """flashinfer 2424"""
+    """Without split-KV, the rest of the batch does not choose a request's tile or path (flashinfer 2424)."""
     q_lens, kv_lens = [1 + i % 3 for i in range(64)], [3 + i for i in range(64)]
     q_lens[20], kv_lens[20] = q_len, kv_len
     if q_len < 512:

@@ -11,7 +11,7 @@ INT64_MAX = 2**63 - 1
 
 
 def test_more_rows_than_keys(backend):
-    """flashinfer 4452"""
+    """Causal rows that stand before the first key give 0 and -inf (flashinfer 4452)."""
     out, lse = backend.run(simple([3], [1], q=0, v=1))
     assert_rows(out, [0, 0, 1])
     assert_lse(lse, [-math.inf, -math.inf, 0])
@@ -19,7 +19,10 @@ def test_more_rows_than_keys(backend):
 
 @pytest.mark.parametrize("table", ["block", "csr", "csr_seqlens"])
 class TestEmptyWork:
-    """flash-attention 2470 and 1537"""
+    """Requests and batches with no keys or no rows are legal, and give defined results.
+
+    Reported as flash-attention 2470 and 1537.
+    """
 
     def test_no_keys_no_table_and_no_pool(self, backend, table):
         batch = simple([1], [0], table=table)
@@ -53,7 +56,7 @@ def test_no_pages_means_no_keys_whatever_the_last_page_length(backend, last_page
 
 
 def test_first_tiles_fully_masked(backend):
-    """pytorch 127055"""
+    """A row whose first tiles are all masked gets no NaN from -inf minus -inf (pytorch 127055)."""
     out, lse = backend.run(ramp([600], [600], window_left=9))
     assert_rows(out, [(max(0, i - 9) + i) / 2 for i in range(600)])
     assert_lse(lse, [math.log(min(i + 1, 10)) for i in range(600)])
@@ -61,7 +64,7 @@ def test_first_tiles_fully_masked(backend):
 
 @pytest.mark.parametrize(("left", "expected"), [(1, 2.5), (0, 3), (-1, 1.5)])
 def test_left_window_edge(backend, left, expected):
-    """transformers 39408"""
+    """The sliding window is not off by one, and 0 does not mean unbounded (transformers 39408)."""
     assert_rows(backend.run(ramp([1], [4], window_left=left))[0], expected)
 
 
@@ -72,7 +75,7 @@ def test_right_window_edge(backend, right, expected):
 
 @pytest.mark.parametrize("huge", [INT32_MAX, 2**32, INT64_MAX])
 def test_huge_windows_saturate(backend, huge):
-    """flash-attention 895"""
+    """A huge window means no bound, and does not wrap round (flash-attention 895)."""
     batch = ramp([8], [2], causal=False)
     for options in (
         dict(window_right=huge),
@@ -121,7 +124,7 @@ def test_tree_mask(backend):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (10, 2), (14, 2)])
 def test_odd_head_group(backend, heads, kv_heads):
-    """vllm 18100"""
+    """With GQA groups that are no power of two, each head still reads its own KV head (vllm 18100)."""
     head_numbers = torch.arange(kv_heads)[:, None]
     out, _ = backend.run(simple([17], [17], heads=heads, kv_heads=kv_heads, q=0, v=head_numbers))
     assert_rows(out.transpose(0, 1), [h // (heads // kv_heads) for h in range(heads)])

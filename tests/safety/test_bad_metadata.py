@@ -136,7 +136,7 @@ def test_a_gpu_spoils_only_the_faulty_request(backend, fault, options):
 @pytest.mark.parametrize("num_splits", [1, 3])
 @pytest.mark.parametrize("page", [-1, 10, INT32_MAX])
 def test_rows_that_do_not_see_a_bad_page_are_right_or_nan(backend, page, num_splits):
-    """flashinfer 320"""
+    """A bad page id makes the rows that see it NaN, and no row silently wrong (flashinfer 320)."""
     batch = simple([160], [160], window_left=20, sink_logits=torch.ones(1), num_splits=num_splits)
     expected = backend.check(batch)
     batch.page_table[0, 4] = page  # keys 64 to 79
