@@ -95,6 +95,7 @@ def _saving_kernel(operator: Any, recorder: _Recorder) -> Any:
 
 
 def _is_graph_capture(q: torch.Tensor) -> bool:
+    """Whether a CUDA graph or HIP graph is being captured."""
     if not q.is_cuda:
         return False
     with torch.cuda.device(q.device):

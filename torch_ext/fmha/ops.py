@@ -54,14 +54,16 @@ def batch_prefill(
     page_table: Tensor,
     **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor]:
-    """Attention for a ragged batch of B requests over a paged KV cache of P pages of S tokens.
+    """Attention for a varlen (ragged) batch of B requests over a paged KV cache of P pages of S tokens.
+
+    Hk may be any divisor of Hq (GQA, MQA). A call never waits for the device, so a CUDA graph can hold it.
 
     Args:
         q: `[T, Hq, D]`, the rows of all requests.
         k_cache: `[P, S, Hk, D]`, `[P, Hk, D]` or `[P, Hk, D/x, S, x]`; read in place.
         v_cache: `[P, S, Hk, Dv]`, `[P, Hk, Dv]` or `[P, Hk, S/x, Dv, x]`.
         cu_seqlens_q: `[B + 1]`; request b owns the rows from entry b up to entry b + 1.
-        page_table: `[B, max_pages]` with `seqlens_k`, or `[n]` with `kv_indptr`.
+        page_table: The block table: `[B, max_pages]` with `seqlens_k`, or `[n]` with `kv_indptr`.
         seqlens_k: `[B]`, the number of keys of each request.
         kv_indptr: `[B + 1]`, where each request's entries start in a 1-D table.
         kv_last_page_lens: `[B]`, the keys in each last page; stands in for `seqlens_k` with a 1-D table.
@@ -70,7 +72,7 @@ def batch_prefill(
         max_seqlen_k: Likewise.
         softmax_scale: By default `D ** -0.5`.
         causal: Hides the keys after a row's position.
-        window_left: How many keys before its position a row sees; -1 for all.
+        window_left: The sliding window: how many keys before its position a row sees; -1 for all.
         window_right: How many after it, unless `causal`; -1 for all.
         sink_tokens: How many leading keys stay visible left of the window.
         sink_logits: `[Hq]`, one more logit in each softmax, which has no value.
@@ -81,12 +83,12 @@ def batch_prefill(
         q_descale: Multiplies q: one value, `[Hk]` or `[B, Hk]`.
         k_descale: Multiplies K: any of those, `[P, 1, Hk]` or `[P, S, Hk]`.
         v_descale: Multiplies V, likewise.
-        num_splits: Up to how many parts to cut a key range into; 0 lets the library choose.
+        num_splits: Split-KV: up to how many parts to cut a key range into; 0 lets the library choose.
             With 1, a request's bits do not depend on the rest of the batch.
 
     Returns:
-        `out`, `[T, Hq, Dv]` in q's dtype (bfloat16 for FP8), and `lse`, `[Hq, T]`, the natural
-        logarithm of each softmax denominator.
+        `out`, `[T, Hq, Dv]` in q's dtype (bfloat16 for FP8), and `lse`, `[Hq, T]`, the log-sum-exp: the
+        natural logarithm of each softmax denominator.
     """
     for name in options:
         if name not in _OPTION_NAMES:
@@ -147,13 +149,14 @@ def append_kv(
 def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Joins N results over disjoint keys, `[N, T, Hq, Dv]` and `[N, Hq, T]`, into the result over all.
 
-    A part whose `lse` is -inf or +inf is empty, and its `out` is not looked at.
+    This is the combine step of split-KV. A part whose log-sum-exp is -inf or +inf is empty, and its `out`
+    is not looked at.
     """
     return torch.ops.fmha.merge_states.default(outs, lses)
 
 
 def _hint(value: int | Tensor) -> int:
-    """Reading a tensor would wait for its device, and break a compiled or captured graph."""
+    """Reading a tensor would wait for its device, and break a compiled graph or a CUDA graph."""
     return 0 if isinstance(value, Tensor) else value
 
 

@@ -7,7 +7,7 @@ namespace fmha::cpu {
 namespace {
 
 constexpr int kTasksPerThread = 4;
-constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split keys
+constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split-KV
 constexpr int kPanelsPerPlan = 1 << 14;   // and that of the tasks
 constexpr int kMinKeysPerAutomaticPart = 256;
 constexpr int kMostRowsOfSmallTile = 48;

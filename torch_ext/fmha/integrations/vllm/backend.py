@@ -87,7 +87,7 @@ class FmhaBackend(AttentionBackend):
 
 @dataclass
 class FmhaMetadata:
-    """vLLM's own buffers, not copies, so a captured graph sees each step's values."""
+    """vLLM's own buffers, not copies, so a CUDA graph sees each step's values."""
 
     num_actual_tokens: int
     query_start_loc: Tensor
