@@ -29,7 +29,8 @@ jobs:
         env:
           IMAGE: ${{ matrix.image }}
           LOCAL: ${{ matrix.local }}
-        run: docker run --rm --volume "$PWD:/src" --workdir /src "$IMAGE" ci/wheel "$LOCAL"
+          TORCH_INDEX: ${{ vars.TORCH_INDEX }}
+        run: docker run --rm --env TORCH_INDEX --volume "$PWD:/src" --workdir /src "$IMAGE" ci/wheel "$LOCAL"
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.local }}
