@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-SOURCES := setup.py pyproject.toml $(shell find hip torch_ext/csrc -type f)
+SOURCES := setup.py kernel_registry.py pyproject.toml $(shell find hip torch_ext/csrc -type f)
 CXX_FILES = $(shell find hip torch_ext tools tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: install demo test test-slow test-engines cross lint

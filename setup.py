@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -153,6 +154,19 @@ def copy_for_hipify() -> Path:
     return root
 
 
+def kernel_instances(targets: list[str], folder: Path) -> list[Path]:
+    """A source file for each kernel of the registry that this build holds."""
+    registry = runpy.run_path("kernel_registry.py")
+    patterns = os.environ.get(registry["FILTER_VARIABLE"], "")
+    try:
+        configs = registry["choose"](registry["read"](SOURCE_ROOTS[0]), targets, patterns)
+    except ValueError as error:
+        raise SystemExit(f"fmha: {error}") from None
+    if patterns:
+        say(f"of the attention kernels, FMHA_KERNELS leaves {', '.join(c.name for c in configs) or 'none'}")
+    return registry["write_instances"](configs, folder)
+
+
 def sanitizer_flags() -> list[str]:
     """For ci/sanitize. They instrument the host code alone."""
     if not (checks := os.environ.get("FMHA_SANITIZE")):
@@ -187,6 +201,8 @@ def extension() -> tuple[Extension, list[str]]:
         if path.suffix in (".cpp", ".cu")
         and (targets or (path.suffix == ".cpp" and path.name != GPU_BINDING))
     ]
+    if targets:
+        sources += map(str, kernel_instances(targets, root / "build" / "instances"))
     built = f'-DFMHA_BUILT_TARGETS="{",".join(targets)}"'
     make_extension = cpp_extension.CUDAExtension if targets else cpp_extension.CppExtension
     return make_extension(

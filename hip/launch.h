@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "core/device.h"
 #include "core/params.h"
+#include "host/device.h"
 
 namespace fmha::gpu {
 

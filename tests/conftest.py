@@ -13,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_generate_tests(metafunc):
     """Runs each test that takes `backend` on all of them, unless it chose some with `backends.on`."""
-    chosen = any(mark.args[0] == "backend" for mark in metafunc.definition.iter_markers("parametrize"))
+    chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("backend", backends.ALL, indirect=True)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tools import toolchain
 from tools.machine_code import CompiledKernel, read_kernels
+from tools.registry import SMALL_KERNELS, configs_for
 from tools.toolchain import AMD_TARGETS, NVIDIA_TARGETS, ROOT
 
 BUILD = ROOT / "build" / "cross"
@@ -67,8 +68,8 @@ def problems_of(kernel: CompiledKernel) -> list[str]:
         problems.append(f"uses {used.scratch_bytes} bytes of scratch")
     if (used.shared_bytes or 0) > _STATIC_SHARED_LIMITS.get(kernel.target, 48 << 10):
         problems.append(f"uses {used.shared_bytes} bytes of shared memory")
-    if kernel.variant:
-        opcode = "HGMMA" if kernel.variant[2] == "wgmma" else _MATRIX_OPCODES.get(kernel.target, "HMMA.16816")
+    if kernel.config:
+        opcode = "HGMMA" if kernel.config.uses_wgmma else _MATRIX_OPCODES.get(kernel.target, "HMMA.16816")
         if not any(instruction.opcode.startswith(opcode) for instruction in kernel.instructions):
             problems.append(f"has no {opcode}")
     return problems
@@ -81,8 +82,10 @@ def check(library: Path, targets: list[str]) -> list[str]:
     for target in targets:
         own = [kernel for kernel in kernels if kernel.target == target]
         print(f"{target}: {len(own)} kernels")
-        if not any(kernel.variant for kernel in own):
-            problems.append(f"{target}: no attention kernel")
+        wanted = {*SMALL_KERNELS, *(config.name for config in configs_for(target))}
+        problems += [
+            f"{target}: {name} is missing" for name in sorted(wanted - {kernel.name for kernel in own})
+        ]
         problems += [
             f"{target} {kernel.name}: {problem}" for kernel in own for problem in problems_of(kernel)
         ]

@@ -8,10 +8,8 @@ from pathlib import Path
 
 from fmha.code_objects import CodeObject, Kernel, read_code_objects
 from tools import toolchain
+from tools.registry import SMALL_KERNELS, KernelConfig, config_in
 
-_ATTENTION = re.compile(r"AttentionKernelILNS_5DTypeE(\d)ELi(\d+)ELNS_8TileKindE(\d)")
-_TYPES = {"1": "fp16", "2": "bf16"}
-_KINDS = {"0": "large", "1": "small", "2": "general", "3": "wgmma"}
 _AMD_LINE = re.compile(r"^\s+(\S+)\s*(.*?)\s*// ([0-9A-F]+):((?: [0-9A-F]{8})*)")
 _NVIDIA_LINE = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*([\w.]+)\s*(.*?)\s*;")
 
@@ -36,16 +34,15 @@ class CompiledKernel:
     instructions: list[Instruction]
 
     @property
-    def variant(self) -> tuple[str, int, str] | None:
-        """An attention kernel's element type, head-size bucket and kind."""
-        match = _ATTENTION.search(self.resources.name)
-        return (_TYPES[match[1]], int(match[2]), _KINDS[match[3]]) if match else None
+    def config(self) -> KernelConfig | None:
+        """None if it is not an attention kernel."""
+        return config_in(self.resources.name)
 
     @property
     def name(self) -> str:
-        if self.variant:
-            return " ".join(map(str, self.variant))
-        return re.findall(r"([A-Z][a-z]+)Kernel", self.resources.name)[0].lower()
+        if self.config:
+            return self.config.name
+        return next((name for name in SMALL_KERNELS if name in self.resources.name), self.resources.name)
 
 
 def read_kernels(library: Path) -> list[CompiledKernel]:
@@ -54,9 +51,9 @@ def read_kernels(library: Path) -> list[CompiledKernel]:
         if code.kind in ("hsaco", "cubin") and code.kernels:
             listing = disassemble(code)
             kernels += [CompiledKernel(code.target, kernel, listing[kernel.name]) for kernel in code.kernels]
-    # Only sm_90a's wgmma kernels have a body.
-    kernels = [kernel for kernel in kernels if "wgmma" not in kernel.name or kernel.target == "sm_90a"]
-    return sorted(kernels, key=lambda kernel: (kernel.target, kernel.variant or ("~", 0, kernel.name)))
+    # Another architecture's kernels have a symbol here too, but no body.
+    kernels = [kernel for kernel in kernels if not kernel.config or kernel.config.runs_on(kernel.target)]
+    return sorted(kernels, key=lambda kernel: (kernel.target, not kernel.config, kernel.name))
 
 
 def disassemble(code: CodeObject) -> dict[str, list[Instruction]]:

@@ -1,15 +1,17 @@
 // `Arch<Tile>` is all that attention needs to know of a target:
 //
-//   Scores, Output          a wave's accumulators; `get(row, column)` and `set` reach a lane's share
+//   Scores, Output          a warp's accumulators; `get(row, column)` and `set` reach a lane's share
 //   row_of, key_of,         what a lane's rows and columns stand for. Output channels come in
 //   channel_of              adjacent runs of kChannelRun
-//   Queries, set_queries    Q, of whose rows a lane holds every kLanesPerRow-th chunk from `part_of`
+//   Queries, set_queries    Q, of whose rows a lane holds every kLanesPerRow-th packet from `part_of`
 //   multiply_keys           S = Q K^T for one step of keys
 //   accumulate_values       O += P V
 //   across_row              reduces over the lanes that share a row
 //   pack                    rounds two floats to the element type
-//   ChunkCopy               moves 16 bytes from global to shared memory, in two halves
+//   PacketCopy              moves 16 bytes from global to shared memory, in two halves
 #pragma once
+
+#include <type_traits>
 
 #include "isa/isa.h"
 
@@ -23,4 +25,16 @@
 
 #if defined(FMHA_ISA_SM90A)
 #include "arch/sm_90a.h"
+#endif
+
+#if defined(FMHA_ISA_NVIDIA)
+namespace fmha {
+
+template <class Tile>
+struct Wgmma;
+
+template <class Tile>
+using Arch = std::conditional_t<Tile::kUsesWgmma, Wgmma<Tile>, MmaSync<Tile>>;
+
+}  // namespace fmha
 #endif

@@ -1,4 +1,4 @@
-// MI300: MFMA 32x32x8, staging through registers, and V transposed by byte permutes.
+// MI300: MFMA 32x32x8, loading through registers, and V transposed by byte permutes.
 #pragma once
 
 #include "arch/mfma_layout.h"
@@ -33,7 +33,7 @@ struct Arch : MfmaLayout<Tile> {
     static_assert(Layout::kKeyBlocks == 1);
     Scores scores;
     FMHA_UNROLL
-    for (int index = 0; index < Layout::kQueryChunks; ++index) {
+    for (int index = 0; index < Layout::kQueryPackets; ++index) {
       const Words<4> k = Layout::load_keys(keys, lane, 0, index), q = queries.get(index);
       FMHA_UNROLL
       for (int i = 0; i < 4; i += 2) {
@@ -48,8 +48,8 @@ struct Arch : MfmaLayout<Tile> {
                                             uint32_t lane) {
     FMHA_UNROLL
     for (int column = 0; column < Scores::kColumns; column += 4) {
-      const Words<2> weights{pack_ignoring_nan(p.get(0, column), p.get(0, column + 1)),
-                             pack_ignoring_nan(p.get(0, column + 2), p.get(0, column + 3))};
+      const Words<2> probabilities{pack_ignoring_nan(p.get(0, column), p.get(0, column + 1)),
+                                   pack_ignoring_nan(p.get(0, column + 2), p.get(0, column + 3))};
       FMHA_UNROLL
       for (int group = 0; group < kChannelGroups; ++group) {
         Words<kChannelRun / 2> runs[4];
@@ -61,8 +61,8 @@ struct Arch : MfmaLayout<Tile> {
             return isa::permute_bytes(runs[key + 1].word[channel / 2], runs[key].word[channel / 2],
                                       channel % 2 ? kHighHalves : kLowHalves);
           };
-          isa::Float16& block = output.block[group * kChannelRun + channel];
-          block = isa::mfma_32x32x8<Tile::kType>({two_keys(0), two_keys(2)}, weights, block);
+          isa::F32x16& block = output.block[group * kChannelRun + channel];
+          block = isa::mfma_32x32x8<Tile::kType>({two_keys(0), two_keys(2)}, probabilities, block);
         }
       }
     }
@@ -78,7 +78,7 @@ struct Arch : MfmaLayout<Tile> {
     return pack_ignoring_nan(low == low ? low : quiet_nan(), high == high ? high : quiet_nan());
   }
 
-  class ChunkCopy {
+  class PacketCopy {
    public:
     FMHA_DEVICE void start(SharedAddress, GlobalAddress source, bool wanted, GlobalAddress zeros) {
       data_ = load<Words<4>>(wanted ? source : zeros);
@@ -103,7 +103,7 @@ struct Arch : MfmaLayout<Tile> {
                                                         int group) {
     const uint32_t channel = lane % 32 * kChannelRun;
     const int in_group =
-        Tile::offset(Layout::key_of(lane, column % 4), channel / kChunkChannels) + channel % 8 * 2;
+        Tile::offset(Layout::key_of(lane, column % 4), channel / kPacketChannels) + channel % 8 * 2;
     constexpr int kGroupBytes = Tile::kValuesOffset / kChannelGroups;
     return load<Words<kChannelRun / 2>>(values + in_group +
                                         (column / 4 * 8 * Tile::kKeyBytes + group * kGroupBytes));

@@ -18,7 +18,7 @@ struct Arch : MfmaLayout<Tile> {
   static FMHA_DEVICE Scores multiply_keys(const Queries& queries, SharedAddress keys, uint32_t lane) {
     Scores scores;
     FMHA_UNROLL
-    for (int index = 0; index < Layout::kQueryChunks; ++index) {
+    for (int index = 0; index < Layout::kQueryPackets; ++index) {
       FMHA_UNROLL
       for (int block = 0; block < Layout::kKeyBlocks; ++block) {
         scores.block[block] = isa::mfma_32x32x16<Tile::kType>(Layout::load_keys(keys, lane, block, index),
@@ -33,17 +33,17 @@ struct Arch : MfmaLayout<Tile> {
                                             uint32_t lane) {
     FMHA_UNROLL
     for (int column = 0; column < Scores::kColumns; column += 8) {
-      Words<4> weights;
+      Words<4> probabilities;
       FMHA_UNROLL
       for (int i = 0; i < 4; ++i)
-        weights.word[i] = pack(p.get(0, column + 2 * i), p.get(0, column + 2 * i + 1));
+        probabilities.word[i] = pack(p.get(0, column + 2 * i), p.get(0, column + 2 * i + 1));
       const SharedAddress sixteen_keys = values + 2 * column * Tile::kKeyBytes;
       FMHA_UNROLL
       for (int block = 0; block < Layout::kChannelBlocks; ++block) {
         const Words<2> low = load_values(sixteen_keys, lane, 0, block),
                        high = load_values(sixteen_keys, lane, 8, block);
         output.block[block] = isa::mfma_32x32x16<Tile::kType>(
-            {low.word[0], low.word[1], high.word[0], high.word[1]}, weights, output.block[block]);
+            {low.word[0], low.word[1], high.word[0], high.word[1]}, probabilities, output.block[block]);
       }
     }
   }
@@ -56,7 +56,7 @@ struct Arch : MfmaLayout<Tile> {
 
   static FMHA_DEVICE uint32_t pack(float low, float high) { return isa::pack<Tile::kType>(low, high); }
 
-  struct ChunkCopy {
+  struct PacketCopy {
     FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted,
                            GlobalAddress zeros) {
       isa::copy_to_shared(destination, wanted ? source : zeros);
@@ -70,8 +70,8 @@ struct Arch : MfmaLayout<Tile> {
   static FMHA_DEVICE Words<2> load_values(SharedAddress values, uint32_t lane, int first_key, int block) {
     const uint32_t key = first_key + lane / 32 * 4 + lane % 16 / 4;
     const uint32_t channel = block % 2 * 32 + (lane & 16) + lane % 4 * 4;
-    const int in_panel = Tile::offset(key, channel / kChunkChannels) + channel % kChunkChannels * 2;
-    return isa::load_transposed(values + in_panel + block / 2 * Tile::kPanelBytes);
+    const int in_strip = Tile::offset(key, channel / kPacketChannels) + channel % kPacketChannels * 2;
+    return isa::load_transposed(values + in_strip + block / 2 * Tile::kStripBytes);
   }
 };
 

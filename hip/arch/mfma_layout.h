@@ -1,5 +1,5 @@
-// What gfx942 and gfx950 share. Both products are transposed (S^T = K Q^T and O^T = V^T P^T), so
-// two lanes own a query row, and P feeds the second product from the registers that held S.
+// What gfx942 and gfx950 share. Both MMAs are transposed (S^T = K Q^T and O^T = V^T P^T), so
+// two lanes own a query row, and P feeds the second MMA from the registers that held S.
 #pragma once
 
 #include "arch/queries.h"
@@ -9,7 +9,7 @@ namespace fmha {
 template <int kBlocks>
 struct MfmaAccumulators {
   static constexpr int kRows = 1, kColumns = 16 * kBlocks;
-  isa::Float16 block[kBlocks] = {};  // 32 x 32 each
+  isa::F32x16 block[kBlocks] = {};  // 32 x 32 each
 
   FMHA_DEVICE float get(int, int column) const { return block[column / 16][column % 16]; }
   FMHA_DEVICE void set(int, int column, float value) { block[column / 16][column % 16] = value; }
@@ -19,7 +19,7 @@ struct MfmaAccumulators {
   FMHA_DEVICE void hold_until_here() {
     if constexpr (kBlocks > 4) {
       FMHA_UNROLL
-      for (isa::Float16& each : block) isa::keep_in_accumulators(each);
+      for (isa::F32x16& each : block) isa::keep_in_accumulators(each);
     }
   }
 
@@ -30,12 +30,12 @@ struct MfmaAccumulators {
 template <class Tile>
 struct MfmaLayout {
   static constexpr int kLanesPerRow = 2;
-  static constexpr int kQueryChunks = Tile::kHeadSize / kChunkChannels / kLanesPerRow;
+  static constexpr int kQueryPackets = Tile::kHeadSize / kPacketChannels / kLanesPerRow;
   static constexpr int kKeyBlocks = Tile::kStepKeys / 32;
-  static constexpr int kChannelBlocks = Tile::kHeadSize / 32;
+  static constexpr int kChannelBlocks = Tile::kValueHeadSize / 32;
 
   using Scores = MfmaAccumulators<kKeyBlocks>;
-  using Queries = QueryOperands<Tile, kQueryChunks>;
+  using Queries = QueryOperands<Tile, kQueryPackets>;
 
   static FMHA_DEVICE int row_of(uint32_t lane, int) { return lane % 32; }
   static FMHA_DEVICE int part_of(uint32_t lane) { return lane / 32; }
@@ -50,12 +50,12 @@ struct MfmaLayout {
     queries.set(index, rows[0]);
   }
 
-  // The chunk of K that meets the lane's `index`-th chunk of Q.
+  // The packet of K that meets the lane's `index`-th packet of Q.
   static FMHA_DEVICE Words<4> load_keys(SharedAddress keys, uint32_t lane, int key_block, int index) {
-    constexpr int kPerPanel = Tile::kPanelChunks / kLanesPerRow;
-    const int in_panel = Tile::offset(lane % 32, index % kPerPanel * kLanesPerRow + part_of(lane));
-    return load<Words<4>>(keys + in_panel +
-                          (index / kPerPanel * Tile::kPanelBytes + key_block * 32 * Tile::kKeyBytes));
+    constexpr int kPerStrip = Tile::kStripPackets / kLanesPerRow;
+    const int in_strip = Tile::offset(lane % 32, index % kPerStrip * kLanesPerRow + part_of(lane));
+    return load<Words<4>>(keys + in_strip +
+                          (index / kPerStrip * Tile::kStripBytes + key_block * 32 * Tile::kKeyBytes));
   }
 };
 

@@ -25,12 +25,12 @@ struct MmaAccumulators {
 template <class Tile>
 struct MmaLayout {
   static constexpr int kLanesPerRow = 4, kChannelRun = 2;
-  static constexpr int kQueryChunks = Tile::kPanels;
-  static constexpr int kRowBlocks = Tile::kWaveRows / 16;
-  static_assert(Tile::kPanelChunks == kLanesPerRow);
+  static constexpr int kQueryPackets = Tile::kKeyStrips;
+  static constexpr int kRowBlocks = Tile::kWarpRows / 16;
+  static_assert(Tile::kStripPackets == kLanesPerRow);
 
   using Scores = MmaAccumulators<kRowBlocks, Tile::kStepKeys / 8>;
-  using Output = MmaAccumulators<kRowBlocks, Tile::kHeadSize / 8>;
+  using Output = MmaAccumulators<kRowBlocks, Tile::kValueHeadSize / 8>;
 
   static FMHA_DEVICE int row_of(uint32_t lane, int row) { return row * 8 + lane / 4; }
   static FMHA_DEVICE int part_of(uint32_t lane) { return lane % 4; }
@@ -40,14 +40,14 @@ struct MmaLayout {
   static FMHA_DEVICE int channel_of(uint32_t lane, int column) { return key_of(lane, column); }
 
   // The operand that sixteen keys of P make, for one block of rows.
-  static FMHA_DEVICE Words<4> pack_weights(const Scores& p, int row_block, int first_key) {
-    Words<4> weights;
+  static FMHA_DEVICE Words<4> pack_probabilities(const Scores& p, int row_block, int first_key) {
+    Words<4> probabilities;
     FMHA_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int row = 2 * row_block + i % 2, column = first_key / 4 + (i & 2);
-      weights.word[i] = pack(p.get(row, column), p.get(row, column + 1));
+      probabilities.word[i] = pack(p.get(row, column), p.get(row, column + 1));
     }
-    return weights;
+    return probabilities;
   }
 
   template <class Combine>
@@ -58,7 +58,7 @@ struct MmaLayout {
 
   static FMHA_DEVICE uint32_t pack(float low, float high) { return isa::pack<Tile::kType>(low, high); }
 
-  struct ChunkCopy {
+  struct PacketCopy {
     FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted, GlobalAddress) {
       isa::copy_to_shared(destination, source, wanted);
     }

@@ -10,7 +10,7 @@ template <class Tile, int kCount>
 class QueryOperands {
  public:
   FMHA_DEVICE explicit QueryOperands(SharedAddress shared)
-      : home_(shared + (Tile::kQueriesOffset + isa::thread_index() * kChunkBytes)) {}
+      : home_(shared + (Tile::kQueriesOffset + isa::thread_index() * kPacketBytes)) {}
 
   FMHA_DEVICE void set(int index, Words<4> operand) {
     if constexpr (Tile::kQueriesInShared) {
@@ -29,7 +29,7 @@ class QueryOperands {
   }
 
  private:
-  static constexpr int kPitch = Tile::kThreads * kChunkBytes;
+  static constexpr int kPitch = Tile::kThreads * kPacketBytes;
   SharedAddress home_;
   Words<4> operands_[Tile::kQueriesInShared ? 1 : kCount];
 };

@@ -7,15 +7,15 @@
 namespace fmha {
 
 template <class Tile>
-struct Arch : MmaLayout<Tile> {
+struct MmaSync : MmaLayout<Tile> {
   using Layout = MmaLayout<Tile>;
-  using Layout::kQueryChunks, Layout::kRowBlocks, Layout::part_of;
+  using Layout::kQueryPackets, Layout::kRowBlocks, Layout::part_of;
   using typename Layout::Output;
   using typename Layout::Scores;
-  using Queries = QueryOperands<Tile, kQueryChunks * 2 * kRowBlocks>;
+  using Queries = QueryOperands<Tile, kQueryPackets * 2 * kRowBlocks>;
 
   // A dot product may take its channels in any order, as long as Q and K agree. So each lane feeds
-  // one whole chunk of both to two instructions, and neither needs ldmatrix.
+  // one whole packet of both to two instructions, and neither needs ldmatrix.
   static FMHA_DEVICE void set_queries(Queries& queries, int index, const Words<4> (&rows)[Scores::kRows]) {
     FMHA_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -32,13 +32,13 @@ struct Arch : MmaLayout<Tile> {
     const SharedAddress own = keys + Tile::offset(lane / 4, part_of(lane));
     Scores scores;
     FMHA_UNROLL
-    for (int index = 0; index < kQueryChunks; ++index) {
+    for (int index = 0; index < kQueryPackets; ++index) {
       Words<4> q[2 * kRowBlocks];
       FMHA_UNROLL
       for (int i = 0; i < 2 * kRowBlocks; ++i) q[i] = queries.get(index * 2 * kRowBlocks + i);
       FMHA_UNROLL
       for (int n = 0; n < Tile::kStepKeys / 8; ++n) {
-        const auto k = load<Words<4>>(own + (index * Tile::kPanelBytes + n * 8 * Tile::kKeyBytes));
+        const auto k = load<Words<4>>(own + (index * Tile::kStripBytes + n * 8 * Tile::kKeyBytes));
         FMHA_UNROLL
         for (int i = 0; i < 2 * kRowBlocks; ++i) {
           const int half = i / kRowBlocks;
@@ -52,22 +52,24 @@ struct Arch : MmaLayout<Tile> {
 
   static FMHA_DEVICE void accumulate_values(Output& output, const Scores& p, SharedAddress values,
                                             uint32_t lane) {
-    lane = isa::opaque(lane);
+    lane = isa::opaque(lane);  // as in multiply_keys
     FMHA_UNROLL
     for (int key = 0; key < Tile::kStepKeys; key += 16) {
-      Words<4> weights[kRowBlocks];
+      Words<4> probabilities[kRowBlocks];
       FMHA_UNROLL
-      for (int block = 0; block < kRowBlocks; ++block) weights[block] = Layout::pack_weights(p, block, key);
+      for (int block = 0; block < kRowBlocks; ++block)
+        probabilities[block] = Layout::pack_probabilities(p, block, key);
       FMHA_UNROLL
-      for (int chunk = 0; chunk < Tile::kHeadSize / kChunkChannels; chunk += 2) {
-        const int in_panel = Tile::offset(lane % 16, chunk % Tile::kPanelChunks + lane / 16);
+      for (int packet = 0; packet < Tile::kValueHeadSize / kPacketChannels; packet += 2) {
+        const int in_strip = Tile::offset(lane % 16, packet % Tile::kStripPackets + lane / 16);
         const Words<4> v = isa::load_matrices_transposed(
-            values + in_panel + (chunk / Tile::kPanelChunks * Tile::kPanelBytes + key * Tile::kKeyBytes));
+            values + in_strip + (packet / Tile::kStripPackets * Tile::kStripBytes + key * Tile::kKeyBytes));
         FMHA_UNROLL
         for (int block = 0; block < kRowBlocks; ++block) {
-          isa::mma_16x8x16<Tile::kType>(weights[block], {v.word[0], v.word[1]}, output.block[block][chunk]);
-          isa::mma_16x8x16<Tile::kType>(weights[block], {v.word[2], v.word[3]},
-                                        output.block[block][chunk + 1]);
+          isa::mma_16x8x16<Tile::kType>(probabilities[block], {v.word[0], v.word[1]},
+                                        output.block[block][packet]);
+          isa::mma_16x8x16<Tile::kType>(probabilities[block], {v.word[2], v.word[3]},
+                                        output.block[block][packet + 1]);
         }
       }
     }

@@ -1,14 +1,14 @@
-// How wgmma is told of an operand in shared memory: panels of 64-byte rows under the 64-byte swizzle.
+// How wgmma is told of an operand in shared memory: strips of 64-byte rows under the 64-byte swizzle.
 #pragma once
 
 #include "core/basics.h"
 
 namespace fmha {
 
-// `panel_bytes` matters only for V, whose operand spans panels; those of Q and K lie within one.
-FMHA_INLINE constexpr uint64_t wgmma_descriptor(uint32_t shared_offset, uint32_t panel_bytes = 16) {
+// `strip_bytes` matters only for V, whose operand spans strips; those of Q and K lie within one.
+FMHA_INLINE constexpr uint64_t wgmma_descriptor(uint32_t shared_offset, uint32_t strip_bytes = 16) {
   constexpr uint64_t kEightRowsBytes = 8 * 64, kSwizzle64 = 2;
-  return shared_offset % (1 << 18) / 16 | uint64_t{panel_bytes / 16} << 16 | kEightRowsBytes / 16 << 32 |
+  return shared_offset % (1 << 18) / 16 | uint64_t{strip_bytes / 16} << 16 | kEightRowsBytes / 16 << 32 |
          kSwizzle64 << 62;
 }
 

@@ -1,4 +1,4 @@
-// Writes a wave's rows: finished, or as partial results if their keys were split.
+// Writes a warp's rows: finished, or as partial results if their keys were split.
 #pragma once
 
 #include "attention/online_softmax.h"
@@ -27,34 +27,35 @@ FMHA_DEVICE FinishedRow finish_query(const PrefillParams& params, const WorkItem
 
 // Calls `write(channel, column)` for the lane's runs of channels that the head size includes.
 template <class Tile, class Write>
-FMHA_DEVICE void for_each_run(const Wave<Tile>& wave, Write write) {
+FMHA_DEVICE void for_each_run(const Warp<Tile>& warp, Write write) {
   FMHA_UNROLL
   for (int column = 0; column < Arch<Tile>::Output::kColumns; column += Arch<Tile>::kChannelRun) {
-    const int channel = Arch<Tile>::channel_of(wave.lane, column);
-    if (channel < wave.params.out.channels) write(channel, column);
+    const int channel = Arch<Tile>::channel_of(warp.lane, column);
+    if (channel < warp.params.out.channels) write(channel, column);
   }
 }
 
 template <class Tile>
-FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
+FMHA_DEVICE void write_results(const Warp<Tile>& warp, const Schedule& schedule,
                                const OnlineSoftmax<Tile>& softmax,
                                const typename Arch<Tile>::Output& output) {
   using A = Arch<Tile>;
+  static_assert(Tile::kOutputType == Tile::kType, "results are rounded to the operands' type");
   constexpr int kRun = A::kChannelRun;
-  const WorkItem work = wave.work();
-  const PrefillParams& params = isa::reloaded(wave.params);
-  const bool leads_row = A::part_of(wave.lane) == 0;
+  const WorkItem work = warp.work();
+  const PrefillParams& params = isa::reloaded(warp.params);  // or its fields would be held through the loop
+  const bool leads_row = A::part_of(warp.lane) == 0;
   FMHA_UNROLL
   for (int row = 0; row < A::Output::kRows; ++row) {
-    const SoftmaxState state = softmax.total(row, wave.lane);
-    const uint32_t tile_row = wave.tile_row(row);
+    const SoftmaxState state = softmax.total(row, warp.lane);
+    const uint32_t tile_row = warp.tile_row(row);
     if (tile_row >= work.rows) continue;
-    const auto sum_of = [&](int column) { return output.get(row, column) * softmax.unit(row); };
+    const auto sum_of = [&](int column) { return output.get(row, column) * softmax.output_scale(row); };
 
     if (work.splits > 1) {
       const auto record = partial_record<GlobalAddress>(params, schedule, work, work.split, tile_row);
       if (leads_row) store(record + params.out.channels * 4, bit_cast<Words<2>>(state));
-      for_each_run(wave, [&](int channel, int column) {
+      for_each_run(warp, [&](int channel, int column) {
         Words<kRun> run;
         FMHA_UNROLL
         for (int i = 0; i < kRun; ++i) run.word[i] = bit_cast<uint32_t>(sum_of(column + i));
@@ -62,7 +63,7 @@ FMHA_DEVICE void write_results(const Wave<Tile>& wave, const Schedule& schedule,
       });
     } else {
       const FinishedRow finished = finish_query(params, work, tile_row, state, leads_row);
-      for_each_run(wave, [&](int channel, int column) {
+      for_each_run(warp, [&](int channel, int column) {
         Words<kRun / 2> run;
         FMHA_UNROLL
         for (int i = 0; i < kRun; i += 2) {

@@ -3,7 +3,7 @@
 // A term that is added to an fp32 sum of a million others loses most of its digits. So after each segment
 // of keys the bulk of the sums is set aside, and the accumulators go on from what little is left:
 //
-//   sum of weights     = 2^(anchor - max)        + the accumulator
+//   sum of P           = 2^(anchor - max)        + the accumulator
 //   weighted sum of V  = 2^(anchor - max) * mean + the accumulator
 //
 // The anchor is about the row's lse so far. `mean` is its output so far, rounded to bf16, and waits
@@ -21,9 +21,9 @@ class LongSums {
   using Output = typename A::Output;
 
  public:
-  FMHA_DEVICE LongSums(const Arguments& arguments, const Wave<Tile>& wave, OnlineSoftmax<Tile>& softmax,
+  FMHA_DEVICE LongSums(const Arguments& arguments, const Warp<Tile>& warp, OnlineSoftmax<Tile>& softmax,
                        Output& output)
-      : arguments_(arguments), wave_(wave), softmax_(softmax), output_(output) {}
+      : arguments_(arguments), warp_(warp), softmax_(softmax), output_(output) {}
 
   // Calls `add_tile(tile)` for the tiles [begin, end). Unless it uses wgmma, that calls `at_start_of_tile`.
   template <class AddTile>
@@ -54,10 +54,10 @@ class LongSums {
   }
 
  private:
-  // A lane adds to its sum of weights once a step, and 128 additions cost at most 2^-17 of it.
+  // A lane adds to its sum of probabilities once a step, and 128 additions cost at most 2^-17 of it.
   static constexpr uint32_t kSegmentTiles = 128 * Tile::kStepKeys / Tile::kKeys;
   // A loop over segments keeps the main loop lean, but here it makes ROCm 7.0 and ptxas spill.
-  static constexpr bool kSingleLoop = Tile::kHeadSize == 256 && (Tile::kLanes == 64 || Tile::kGeneral);
+  static constexpr bool kSingleLoop = Tile::kValueHeadSize > 128 && (Tile::kLanes == 64 || Tile::kTakesFp8);
   static_assert(Output::kRows <= A::kLanesPerRow, "a row's anchor needs a lane of its own");
   static constexpr int kRun = A::kChannelRun;
   using Run = Words<kRun / 2>;
@@ -77,7 +77,7 @@ class LongSums {
   template <bool kSetsAside, int kRow = 0>
   FMHA_DEVICE void exchange() {
     output_.hold_until_here();
-    const uint32_t lane = isa::opaque(wave_.lane);
+    const uint32_t lane = isa::opaque(warp_.lane);  // or what follows from it would be held through the loop
     const SoftmaxState state = softmax_.total(kRow, lane);
     const bool keeps_anchor = A::part_of(lane) == kRow;
     const float old_anchor = A::across_row(keeps_anchor ? anchor_ : -kInfinity, lane,
@@ -88,8 +88,8 @@ class LongSums {
     softmax_.set_total_sum(kRow, lane, (old_bulk - bulk) + state.sum);
     anchor_ = Output::parked(keeps_anchor ? anchor : anchor_);
 
-    const float per_unit = isa::reciprocal(softmax_.unit(kRow));
-    exchange_means<kSetsAside>(place_of(kRow, lane), old_bulk * per_unit, bulk * per_unit, kRow);
+    const float inverse_scale = isa::reciprocal(softmax_.output_scale(kRow));
+    exchange_means<kSetsAside>(place_of(kRow, lane), old_bulk * inverse_scale, bulk * inverse_scale, kRow);
     output_.hold_until_here();
     if constexpr (kRow + 1 < Output::kRows) exchange<kSetsAside, kRow + 1>();
   }
@@ -102,10 +102,10 @@ class LongSums {
   }
 
   FMHA_DEVICE Place place_of(int row, uint32_t lane) const {
-    const WorkItem work = wave_.work();
-    const Arguments& arguments = isa::reloaded(arguments_);
+    const WorkItem work = warp_.work();
+    const Arguments& arguments = isa::reloaded(arguments_);  // the main loop needs none of these fields
     const PrefillParams& params = arguments.params;
-    const uint32_t tile_row = wave_.tile_row(row);
+    const uint32_t tile_row = warp_.tile_row(row);
     const QueryRow query = query_row(params, work, tile_row);
     const GlobalAddress results =
         work.splits > 1
@@ -148,7 +148,7 @@ class LongSums {
   }
 
   const Arguments& arguments_;
-  const Wave<Tile>& wave_;
+  const Warp<Tile>& warp_;
   OnlineSoftmax<Tile>& softmax_;
   Output& output_;
   float anchor_ = Output::parked(-kInfinity);  // of the row that has the number of this lane's part

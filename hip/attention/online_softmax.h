@@ -1,7 +1,7 @@
 // Softmax over keys that arrive a step at a time, in registers.
 #pragma once
 
-#include "attention/wave.h"
+#include "attention/warp.h"
 #include "core/softmax_state.h"
 
 namespace fmha {
@@ -17,7 +17,7 @@ class OnlineSoftmax {
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       rows_[row] = {-kInfinity, 0.0f};
-      units_[row] = 1.0f;
+      output_scales_[row] = 1.0f;
     }
   }
 
@@ -36,8 +36,8 @@ class OnlineSoftmax {
     }
   };
 
-  // Turns logits into weights, relative to each row's new maximum.
-  FMHA_DEVICE Corrections weigh(Scores& scores, uint32_t lane) {
+  // Turns logits into probabilities, relative to each row's new maximum.
+  FMHA_DEVICE Corrections exponentiate(Scores& scores, uint32_t lane) {
     Corrections corrections{};
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -52,27 +52,29 @@ class OnlineSoftmax {
       corrections.factor[row] = isa::exp2(state.max - origin);
       float step_sum = -0.0f;  // adding to this zero takes no instruction
       update_row(scores, row, [&](float logit, int) {
-        const float weight = isa::exp2(logit - origin);
-        step_sum += weight;
-        return weight;
+        const float probability = isa::exp2(logit - origin);
+        step_sum += probability;
+        return probability;
       });
       state = {max, state.sum * corrections.factor[row] + step_sum};
     }
     return corrections;
   }
 
-  // V's descales per slot go into the weights, since V times its descale need not fit 16 bits.
+  // V's descales per slot go into the probabilities, since V times its descale need not fit 16 bits.
   // Lane l passes that of the step's key l % 32.
-  FMHA_DEVICE void descale(Scores& weights, float own_descale, uint32_t lane, Corrections& corrections) {
-    // gfx942's rounding of weights to bf16 can lose any other NaN.
-    scale_by_key<Tile>(weights, own_descale == own_descale ? own_descale : quiet_nan(), lane);
-    if constexpr (kHasUnits) fit_to_fp16(weights, lane, corrections);
+  FMHA_DEVICE void descale(Scores& probabilities, float own_descale, uint32_t lane,
+                           Corrections& corrections) {
+    // gfx942's rounding of probabilities to bf16 can lose any other NaN.
+    scale_by_key<Tile>(probabilities, own_descale == own_descale ? own_descale : quiet_nan(), lane);
+    if constexpr (kScalesOutput) fit_to_fp16(probabilities, lane, corrections);
     FMHA_UNROLL
-    for (int row = 0; row < kRows; ++row) update_row(weights, row, [](float w, int) { return pinned(w); });
+    for (int row = 0; row < kRows; ++row)
+      update_row(probabilities, row, [](float w, int) { return pinned(w); });
   }
 
   // What 1 in a row's accumulated output stands for.
-  FMHA_DEVICE float unit(int row) const { return kHasUnits ? units_[row] : 1.0f; }
+  FMHA_DEVICE float output_scale(int row) const { return kScalesOutput ? output_scales_[row] : 1.0f; }
 
   // Each lane has summed only its own columns so far.
   FMHA_DEVICE SoftmaxState total(int row, uint32_t lane) const {
@@ -84,7 +86,7 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr bool kHasUnits = Tile::kGeneral && Tile::kType == DType::f16;
+  static constexpr bool kScalesOutput = Tile::kTakesSlotDescales && Tile::kType == DType::f16;
 
   static FMHA_DEVICE void scale_row(typename A::Output& output, int row, float factor) {
     if constexpr (Tile::kLanes == 64) {
@@ -96,30 +98,30 @@ class OnlineSoftmax {
     }
   }
 
-  // Scales each row by the power of two that puts its largest weight so far between 2^14 and 2^15.
-  FMHA_DEVICE void fit_to_fp16(Scores& weights, uint32_t lane, Corrections& corrections) {
+  // Scales each row by the power of two that puts its largest probability so far between 2^14 and 2^15.
+  FMHA_DEVICE void fit_to_fp16(Scores& probabilities, uint32_t lane, Corrections& corrections) {
     constexpr int kPeakExponent = 14;
-    constexpr float kLeastPeak = 0x1p-50f;  // no value makes up for a smaller weight
+    constexpr float kLeastPeak = 0x1p-50f;  // no value makes up for a smaller probability
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const float old_unit = units_[row] * corrections.factor[row];
-      float peak = isa::max(old_unit * power_of_two(kPeakExponent), kLeastPeak);
+      const float old_scale = output_scales_[row] * corrections.factor[row];
+      float peak = isa::max(old_scale * power_of_two(kPeakExponent), kLeastPeak);
       FMHA_UNROLL
       for (int column = 0; column < Scores::kColumns; ++column) {
-        peak = isa::max(peak, FMHA_MATH(fabsf)(weights.get(row, column)));
+        peak = isa::max(peak, FMHA_MATH(fabsf)(probabilities.get(row, column)));
       }
       peak = A::across_row(peak, lane, [](float a, float b) { return isa::max(a, b); });
       const int shift = kPeakExponent - (int(bit_cast<uint32_t>(peak) >> 23) - 127);
-      const float gain = power_of_two(shift), unit = power_of_two(-shift);
-      update_row(weights, row, [&](float weight, int) { return weight * gain; });
-      corrections.factor[row] = old_unit * gain;
-      corrections.needed |= unit != units_[row];
-      units_[row] = unit;
+      const float gain = power_of_two(shift), scale = power_of_two(-shift);
+      update_row(probabilities, row, [&](float probability, int) { return probability * gain; });
+      corrections.factor[row] = old_scale * gain;
+      corrections.needed |= scale != output_scales_[row];
+      output_scales_[row] = scale;
     }
   }
 
   SoftmaxState rows_[kRows];
-  float units_[kRows];
+  float output_scales_[kRows];
 };
 
 }  // namespace fmha

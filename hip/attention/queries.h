@@ -1,36 +1,36 @@
-// Loads a wave's rows of q.
+// Loads a warp's rows of q.
 #pragma once
 
-#include "attention/chunks.h"
-#include "attention/wave.h"
+#include "attention/packets.h"
+#include "attention/warp.h"
 
 namespace fmha {
 
 // Channels past the head size are zeros.
 template <class Tile>
-FMHA_DEVICE void load_queries(typename Arch<Tile>::Queries& queries, const Wave<Tile>& wave,
+FMHA_DEVICE void load_queries(typename Arch<Tile>::Queries& queries, const Warp<Tile>& warp,
                               const WorkItem& work, GlobalAddress zeros) {
   using A = Arch<Tile>;
   constexpr int kRows = A::Scores::kRows;
-  const RowsView& q = wave.params.q;
-  const DType stored = Tile::kGeneral ? q.type : Tile::kType;
+  const RowsView& q = warp.params.q;
+  const DType stored = Tile::kTakesFp8 ? q.type : Tile::kType;
 
   int64_t row_offsets[kRows];
   FMHA_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    const QueryRow query = query_row(wave.params, work, wave.tile_row(row));
+    const QueryRow query = query_row(warp.params, work, warp.tile_row(row));
     row_offsets[row] = (work.request.first_row + query.token) * q.row_stride + query.head * q.head_stride;
   }
   FMHA_UNROLL
-  for (int index = 0; index < A::kQueryChunks; ++index) {
-    const int channel = (index * A::kLanesPerRow + A::part_of(wave.lane)) * kChunkChannels;
-    Words<4> chunks[kRows];
+  for (int index = 0; index < A::kQueryPackets; ++index) {
+    const int channel = (index * A::kLanesPerRow + A::part_of(warp.lane)) * kPacketChannels;
+    Words<4> packets[kRows];
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const GlobalAddress source = GlobalAddress(q.data) + row_offsets[row] + channel * element_size(stored);
-      chunks[row] = widen_chunk<Tile>(load_chunk(channel < q.channels ? source : zeros, stored), stored);
+      packets[row] = widen_packet<Tile>(load_packet(channel < q.channels ? source : zeros, stored), stored);
     }
-    A::set_queries(queries, index, chunks);
+    A::set_queries(queries, index, packets);
   }
 }
 

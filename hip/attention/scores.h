@@ -1,7 +1,7 @@
 // From dot products to logits in base 2: scale, soft cap, ALiBi, masks.
 #pragma once
 
-#include "attention/wave.h"
+#include "attention/warp.h"
 
 namespace fmha {
 
@@ -20,13 +20,13 @@ class Logits {
   static constexpr int kRows = Scores::kRows;
 
  public:
-  FMHA_DEVICE Logits(const Wave<Tile>& wave, const WorkItem& work) : wave_(wave), params_(wave.params) {
+  FMHA_DEVICE Logits(const Warp<Tile>& warp, const WorkItem& work) : warp_(warp), params_(warp.params) {
     const int request = work.request.index, head = work.kv_head;
     scale_ = params_.softmax_scale * params_.q_descale.of_request<GlobalAddress>(request, head) *
              params_.cache.k_descale.of_request<GlobalAddress>(request, head);
   }
 
-  // What a step of the general kernel reads for its rows.
+  // What a step with ALiBi or a custom mask reads for its rows.
   struct RowInputs {
     float slope[kRows];
     uint32_t shown[kRows];  // a bit for each column
@@ -35,35 +35,40 @@ class Logits {
   // Call this before the next tile's loads start. AMD's loads complete in order, so to wait for later
   // ones would be to wait for that tile. NVIDIA's do not, and its kernels have no registers to spare.
   FMHA_DEVICE RowInputs load_early(uint32_t first_key) const {
-    const bool wanted = kLoadsEarly && wave_.seen_by_any.overlaps(first_key, Tile::kStepKeys);
+    const bool wanted = kLoadsEarly && warp_.seen_by_any.overlaps(first_key, Tile::kStepKeys);
     RowInputs inputs{};
-    if (wanted && params_.alibi_slopes.data) load_slopes(inputs);
-    if (wanted && params_.batch.mask_indptr.present) load_custom_mask(inputs, first_key);
+    if (wanted && Tile::kTakesAlibi && params_.alibi_slopes.data) load_slopes(inputs);
+    if (wanted && Tile::kTakesCustomMask && params_.batch.mask_indptr.present)
+      load_custom_mask(inputs, first_key);
     return inputs;
   }
 
   // If K has descales per slot, lane l passes that of key `first_key` + l % 32.
   FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float key_descale = 1.0f,
                          RowInputs inputs = {}) const {
-    if constexpr (Tile::kGeneral) {
+    if constexpr (Tile::kTakesSlotDescales || kReadsRowInputs) {
       scale(scores, scale_);
-      if (params_.cache.k_descale.per_slot) scale_by_key<Tile>(scores, key_descale, wave_.lane);
-      if (params_.soft_cap > 0) cap(scores);
-      if (params_.alibi_slopes.data) add_alibi(scores, first_key, inputs);
+      if (Tile::kTakesSlotDescales && params_.cache.k_descale.per_slot)
+        scale_by_key<Tile>(scores, key_descale, warp_.lane);
+      if (Tile::kTakesSoftCap && params_.soft_cap > 0) cap(scores);
+      if (Tile::kTakesAlibi && params_.alibi_slopes.data) add_alibi(scores, first_key, inputs);
       scale(scores, kLog2e);
-      if (params_.batch.mask_indptr.present) apply_custom_mask(scores, first_key, inputs);
-    } else if (Tile::kSoftCap && params_.soft_cap > 0) {
+      if (Tile::kTakesCustomMask && params_.batch.mask_indptr.present)
+        apply_custom_mask(scores, first_key, inputs);
+    } else if (Tile::kTakesSoftCap && params_.soft_cap > 0) {
       scale(scores, scale_);
       cap(scores);
       scale(scores, kLog2e);
     } else {
       scale(scores, scale_ * kLog2e);
     }
-    if (!wave_.seen_by_all.covers(first_key, Tile::kStepKeys)) apply_window(scores, first_key);
+    if (!warp_.seen_by_all.covers(first_key, Tile::kStepKeys)) apply_window(scores, first_key);
   }
 
  private:
-  static constexpr bool kLoadsEarly = Tile::kGeneral && Tile::kLanes == 64;
+  static constexpr bool kReadsRowInputs = Tile::kTakesAlibi || Tile::kTakesCustomMask;
+  static constexpr bool kLoadsEarly = kReadsRowInputs && Tile::kLanes == 64;
+  static_assert(!kLoadsEarly || Tile::kKeys == Tile::kStepKeys, "row inputs are loaded once a tile");
 
   // Scaling before the maximum is taken serves zero and negative scales. The product must not fuse
   // with the later subtraction of that maximum: for a huge score, its rounding error overflows exp2.
@@ -83,8 +88,8 @@ class Logits {
   }
 
   FMHA_DEVICE void load_slopes(RowInputs& inputs) const {
-    const WorkItem work = wave_.work();
-    const HeadsView& slopes = isa::reloaded(params_).alibi_slopes;
+    const WorkItem work = warp_.work();
+    const HeadsView& slopes = isa::reloaded(params_).alibi_slopes;  // most calls never need its fields
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       inputs.slope[row] = load<float>(slopes.at<GlobalAddress>(work.request.index, query_of(work, row).head));
@@ -93,7 +98,7 @@ class Logits {
 
   FMHA_DEVICE void add_alibi(Scores& scores, uint32_t first_key, RowInputs& inputs) const {
     if constexpr (!kLoadsEarly) load_slopes(inputs);
-    const WorkItem work = wave_.work();
+    const WorkItem work = warp_.work();
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const float ahead =
@@ -105,9 +110,9 @@ class Logits {
   }
 
   FMHA_DEVICE void load_custom_mask(RowInputs& inputs, uint32_t first_key) const {
-    const WorkItem work = wave_.work();
+    const WorkItem work = warp_.work();
     const Request& request = work.request;
-    const PrefillParams& params = isa::reloaded(params_);
+    const PrefillParams& params = isa::reloaded(params_);  // most calls never need the mask's fields
     const int64_t stride = params.custom_mask_stride;
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -137,10 +142,11 @@ class Logits {
 
   // By selection, since the score of a hidden key may be NaN.
   FMHA_DEVICE void apply_window(Scores& scores, uint32_t first_key) const {
-    const WorkItem work = wave_.work();
+    const WorkItem work = warp_.work();
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const int token = query_of(work, row).token;
+      // Reloaded, since only the tiles at an edge need the window.
       const VisibleKeys visible = visible_to_any(isa::reloaded(params_).window, work.request, token, token);
       update_row(scores, row, [&](float score, int column) {
         const int distance = A::key_of(0, column), bit = distance % 64;
@@ -150,13 +156,13 @@ class Logits {
   }
 
   FMHA_DEVICE QueryRow query_of(const WorkItem& work, int row) const {
-    return query_row(params_, work, wave_.tile_row(row));
+    return query_row(params_, work, warp_.tile_row(row));
   }
 
   // The key of the lane's first column. Its other columns lie at fixed distances from that.
-  FMHA_DEVICE uint32_t lane_key(uint32_t first_key) const { return first_key + A::key_of(wave_.lane, 0); }
+  FMHA_DEVICE uint32_t lane_key(uint32_t first_key) const { return first_key + A::key_of(warp_.lane, 0); }
 
-  const Wave<Tile>& wave_;
+  const Warp<Tile>& warp_;
   const PrefillParams& params_;
   float scale_;
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/numeric.h"
-#include "core/target.h"
+#include "isa/target.h"
 
 #define FMHA_ISA_AMD
 
@@ -16,7 +16,7 @@ constexpr Target kTarget = Target::gfx942;  // the host pass too, which emits no
 
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
-using Float16 = Vector<float, 16>;
+using F32x16 = Vector<float, 16>;
 
 // Memory
 
@@ -82,7 +82,7 @@ FMHA_DEVICE void store(SharedAddress address, T value) {
 
 FMHA_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 
-// `value` is the same in all lanes of the wave. Saying so moves it to a scalar register.
+// `value` is the same in all lanes of the warp. Saying so moves it to a scalar register.
 FMHA_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // Returns `value`, but stops the compiler from computing what depends on it any earlier.
@@ -93,7 +93,7 @@ FMHA_DEVICE int opaque(int value) {
 
 // Without -amdgpu-mfma-vgpr-form, a kernel of over 256 registers has its MFMAs' results in AGPRs. This
 // stops the compiler from copying `block` out of them any earlier. setup.py asks which compiler it has.
-FMHA_DEVICE void keep_in_accumulators([[maybe_unused]] Float16& block) {
+FMHA_DEVICE void keep_in_accumulators([[maybe_unused]] F32x16& block) {
 #if defined(FMHA_MFMA_RESULTS_IN_AGPRS) && defined(__HIP_DEVICE_COMPILE__)
   asm volatile("" : "+a"(block));
 #endif
@@ -166,7 +166,7 @@ FMHA_DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selecto
 }
 
 template <DType kType>
-FMHA_DEVICE Float16 mfma_32x32x8(Words<2> a, Words<2> b, Float16 c) {
+FMHA_DEVICE F32x16 mfma_32x32x8(Words<2> a, Words<2> b, F32x16 c) {
   if constexpr (kType == DType::f16) {
     using Operand = Vector<_Float16, 4>;
     return __builtin_amdgcn_mfma_f32_32x32x8f16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0, 0);
@@ -181,7 +181,7 @@ FMHA_DEVICE Float16 mfma_32x32x8(Words<2> a, Words<2> b, Float16 c) {
 #define FMHA_ISA_GFX950
 
 template <DType kType>
-FMHA_DEVICE Float16 mfma_32x32x16(Words<4> a, Words<4> b, Float16 c) {
+FMHA_DEVICE F32x16 mfma_32x32x16(Words<4> a, Words<4> b, F32x16 c) {
   if constexpr (kType == DType::f16) {
     using Operand = Vector<_Float16, 8>;
     return __builtin_amdgcn_mfma_f32_32x32x16_f16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0, 0);

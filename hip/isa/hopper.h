@@ -1,4 +1,4 @@
-// What sm_90a adds: warpgroup products, barriers in shared memory, and moving registers between warps.
+// What sm_90a adds: warpgroup MMAs, barriers in shared memory, and moving registers between warps.
 #pragma once
 
 #include "isa/nvidia.h"
@@ -6,20 +6,20 @@
 namespace fmha::isa {
 
 // An mbarrier takes 8 bytes. A phase completes when `count` threads have arrived.
-FMHA_DEVICE void init_signal(SharedAddress signal, int count) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(signal.offset), "r"(count) : "memory");
+FMHA_DEVICE void init_mbarrier(SharedAddress mbarrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(mbarrier.offset), "r"(count) : "memory");
 }
 
-FMHA_DEVICE void arrive(SharedAddress signal) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(signal.offset) : "memory");
+FMHA_DEVICE void arrive(SharedAddress mbarrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(mbarrier.offset) : "memory");
 }
 
 // Returns once the phase with this parity has completed.
-FMHA_DEVICE void wait_for_phase(SharedAddress signal, uint32_t parity) {
+FMHA_DEVICE void wait_for_phase(SharedAddress mbarrier, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again; }" ::"r"(signal.offset),
+      "@!done bra again; }" ::"r"(mbarrier.offset),
       "r"(parity)
       : "memory");
 }
@@ -37,17 +37,17 @@ FMHA_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Must come between other uses of a register and the products that take it.
-FMHA_DEVICE void fence_product_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FMHA_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Must come between other uses of a register and the MMAs that take it.
+FMHA_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FMHA_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Returns once at most the latest `kPending` committed groups are unfinished.
 template <int kPending>
-FMHA_DEVICE void wait_for_products() {
+FMHA_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler takes a product to be done when it is issued. These keep a register's other uses on
+// The compiler takes an MMA to be done when it is issued. These keep a register's other uses on
 // their side of the fences and waits.
 FMHA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 FMHA_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }

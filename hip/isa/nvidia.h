@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/numeric.h"
-#include "core/target.h"
+#include "isa/target.h"
 
 #define FMHA_ISA_NVIDIA
 

@@ -13,7 +13,7 @@ def test_healthy_installation(cli):
     outcome = cli("doctor")
     assert outcome.status == 0, outcome.out
     kernel = torch.ops.fmha.describe_backend(torch.empty(0))
-    assert all(part in outcome.out for part in (torch.__version__, kernel, "matches the reference"))
+    assert all(part in outcome.out for part in (torch.__version__, f"cpu_{kernel}", "matches the reference"))
 
 
 def test_wrong_results_fail_the_self_test(cli, monkeypatch):

@@ -8,7 +8,7 @@ struct FaultyKernel : HarnessKernel {
     const int thread = isa::thread_index();
     const bool first = thread == 0, other = thread == 33;
     const isa::GlobalAddress input(arguments.input), output(arguments.output);
-    const isa::SharedAddress signal = shared + 8192;
+    const isa::SharedAddress mbarrier = shared + 8192;
     const uint64_t operand = uint64_t{2} << 62;  // eight rows at the start of shared memory, over and over
     float sums[8][4] = {};
 
@@ -33,10 +33,10 @@ struct FaultyKernel : HarnessKernel {
       case 15: isa::barrier({__FILE__, __LINE__ - other}); break;  // synccheck: divergent barrier
       case 16: isa::any(true, {__FILE__, __LINE__ - other}); break;  // synccheck: divergent collective
       case 17: isa::uniform(thread); break;  // synccheck: differs between lanes
-      case 18: if (first) isa::init_signal(signal, kThreads + 1); isa::barrier(); isa::arrive(signal); isa::wait_for_phase(signal, 0); break;  // synccheck: deadlock
-      case 19: fill(); isa::barrier(); isa::fence_product_registers(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); break;  // racecheck: no proxy fence
+      case 18: if (first) isa::init_mbarrier(mbarrier, kThreads + 1); isa::barrier(); isa::arrive(mbarrier); isa::wait_for_phase(mbarrier, 0); break;  // synccheck: deadlock
+      case 19: fill(); isa::barrier(); isa::wgmma_fence(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); break;  // racecheck: no proxy fence
       case 20: fill(); isa::fence_async_proxy(); isa::barrier(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); break;  // racecheck: no wgmma.fence
-      case 21: fill(); isa::fence_async_proxy(); isa::barrier(); isa::fence_product_registers(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); isa::barrier(); store(shared + thread * 16, 1); isa::barrier(); break;  // racecheck: unfinished product
+      case 21: fill(); isa::fence_async_proxy(); isa::barrier(); isa::wgmma_fence(); isa::wgmma_shared<DType::f16, 64, false>(operand, operand, sums); isa::barrier(); store(shared + thread * 16, 1); isa::barrier(); break;  // racecheck: unfinished wgmma
       case 22: fill(); isa::barrier(); load<int>(shared + thread % 8 * 128); break;  // eight words of one bank
     }
     // clang-format on

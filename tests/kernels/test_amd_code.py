@@ -178,11 +178,11 @@ def test_zeros_are_padding_only_after_the_end():
 
 def test_the_report_names_and_counts_the_kernels_that_fail(capsys):
     sound, faulty = (
-        CompiledKernel("gfx950", Kernel("PlanKernel"), program(f"{WRITE}; {wait}; s_barrier"))
+        CompiledKernel("gfx950", Kernel("plan_work"), program(f"{WRITE}; {wait}; s_barrier"))
         for wait in ("s_waitcnt lgkmcnt(0)", "s_nop 0")
     )
     assert report([sound])
     assert not report([sound, faulty])
     printed = capsys.readouterr().out
-    assert "gfx950 plan: barriers: `ds_write_b32 v0, v1` at 0x4 reaches `s_barrier` at 0x10" in printed
+    assert "gfx950 plan_work: barriers: `ds_write_b32 v0, v1` at 0x4 reaches `s_barrier` at 0x10" in printed
     assert "of 2 kernels, 1 fail barriers, 0 fail encodings, 0 fail prefetch" in printed

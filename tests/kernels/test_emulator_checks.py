@@ -24,7 +24,7 @@ def test_fault_is_found_and_placed(which, line, check, words, eager):
     with pytest.raises(emulator.CheckError, match=f"^{check}: .*{re.escape(words)}") as caught:
         EmulatedRunner(SOURCE, "sm_90a", eager=eager)(which, every_other, torch.zeros(4), 2)
     assert f"{SOURCE.name}:{line}" in str(caught.value)
-    assert re.search(r"in fmha::FaultyKernel at .*, block \d, wave \d, lane \d+$", str(caught.value))
+    assert re.search(r"in fmha::FaultyKernel at .*, block \d, warp \d, lane \d+$", str(caught.value))
 
 
 def test_bank_conflicts_are_counted():

@@ -12,7 +12,7 @@ from tools.emulator.build import HIP, BuildError, run_compiler, target_flags
 from tools.mutate.mutants import emulate_one_instance
 
 CALLER = """
-#include "pipeline/attention_kernel.h"
+#include "caller.h"
 using namespace fmha;
 void call(AttentionArguments arguments, WorkItem work, SharedAddress shared, MaxPageTableIdx bound) {{
   {};
@@ -20,9 +20,10 @@ void call(AttentionArguments arguments, WorkItem work, SharedAddress shared, Max
 """
 CALLS = {
     "reader": "read_page_table<GlobalAddress>(arguments.params, 0, 5{})",
-    "lockstep": "attend_in_lockstep<Tile<DType::f16, 64, TileKind::small>>(arguments, work, shared{})",
-    "hopper": "ProducerConsumer<Tile<DType::f16, 64, TileKind::wgmma>>::attend(arguments, work, shared{})",
+    "lockstep": "Lockstep<Tile<sm80_small_d64_fp16>>::attend(arguments, work, shared{})",
+    "hopper": "WarpSpecialized<Tile<sm90a_wgmma_d64_fp16>>::attend(arguments, work, shared{})",
 }
+HEADERS = ("host/instance.h", "mainloops/lockstep.h", "mainloops/warp_specialized.h")
 CLAMP = "smaller(wanted, max_page_table_idx.value())"
 
 
@@ -32,6 +33,7 @@ def test_a_caller_without_the_bound_does_not_compile(call, tmp_path):
         (tmp_path / "caller.cpp").write_text(CALLER.format(call.format(last_argument)))
         run_compiler([*target_flags("sm_90a"), "-fsyntax-only", tmp_path / "caller.cpp"])
 
+    (tmp_path / "caller.h").write_text("".join(f'#include "{header}"\n' for header in HEADERS))
     compile_with(", bound")
     for wrong in ("", ", work.request.kv_len", ", {}"):
         with pytest.raises(BuildError, match=r"caller\.cpp:5:\d+: error"):

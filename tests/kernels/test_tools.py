@@ -11,7 +11,7 @@ from tools.machine_code import CompiledKernel, Instruction
 from tools.report import main_loop
 from tools.report.__main__ import regressions
 
-ATTENTION = "AttentionKernelILNS_5DTypeE2ELi128ELNS_8TileKindE0E"
+ATTENTION = "9attentionINS_22gfx942_large_d128_bf16E"
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def test_only_worse_counts_fail_the_report():
 
 
 def test_a_gpu_that_the_build_does_not_cover(tmp_path):
-    """flash-attention 1785"""
+    """The error names the GPU, what was built and how to rebuild (flash-attention 1785)."""
     (tmp_path / "explain.cpp").write_text(
-        '#include <cstdio>\n#include "core/device.h"\n'
+        '#include <cstdio>\n#include "host/device.h"\n'
         'int main() { std::puts(fmha::explain_uncovered({"MI355X", "gfx950"}, "gfx942", "ARCH").c_str()); }'
     )
     run_compiler([tmp_path / "explain.cpp", "-o", tmp_path / "explain"])

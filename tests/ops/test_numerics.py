@@ -55,7 +55,7 @@ def test_soft_cap_far_above_the_scores_changes_nothing(backend):
 @pytest.mark.parametrize("cap", [0.0, 1.0])
 @pytest.mark.parametrize("num_splits", [0, 1, 2, 7])
 def test_sink_counts_once(backend, num_splits, cap):
-    """ROCm/rocm-libraries 12227"""
+    """Split-KV must not add the sink once for each split (ROCm/rocm-libraries 12227)."""
     options = dict(q=0, v=1, num_splits=num_splits, logits_soft_cap=cap)
     for window_left, keys in ((0, 1), (-1, 4096)):
         sink = torch.tensor([math.log(3 * keys)])

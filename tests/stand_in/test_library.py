@@ -15,9 +15,10 @@ import fmha
 from fmha import _library
 from tests.backends import Backend
 from tests.helpers import ROOT, assert_same_bits
-from tests.kernels.every_kernel import CALLS
+from tests.kernels.every_kernel import SMALL_KERNEL_CHECKS, batch_for, check_kernel, target_of
 from tests.ops.serving_step import Step, serving_batch
 from tools import stand_in
+from tools.registry import configs_for
 
 BUILT = torch.ops.fmha.built_targets()
 ROCM = BUILT.startswith("gfx")
@@ -53,13 +54,24 @@ def test_this_is_an_installed_package_under_a_cuda_torch():
 def test_every_kernel_is_launched_and_right(monkeypatch):
     before = stand_in.launch_counts()
     for device in (0, 1):
-        for wgmma in "01" if "H100" in torch.cuda.get_device_name(device) else "0":
-            monkeypatch.setenv("FMHA_WGMMA", wgmma)
-            with torch.cuda.device(device):
-                for call in CALLS.values():
-                    call(Backend.named("gpu"))
+        with torch.cuda.device(device):
+            for config in configs_for(target_of(device)):
+                check_kernel(Backend.named("gpu"), config, monkeypatch)
+            for check in SMALL_KERNEL_CHECKS.values():
+                check(Backend.named("gpu"))
     assert len(before) >= 20
     assert [name for name, count in stand_in.launch_counts().items() if count == before[name]] == []
+
+
+@pytest.mark.parametrize("index", [0, 5, -1])
+def test_explain_names_the_symbols_that_are_launched(index):
+    batch = batch_for(configs_for(target_of(0))[index]).to("cuda")
+    before = stand_in.launch_counts()
+    names = fmha.explain(*batch.args, **batch.options)
+    assert stand_in.launch_counts() == before
+    fmha.batch_prefill(*batch.args, **batch.options)
+    launched = [symbol for symbol, count in stand_in.launch_counts().items() if count > before[symbol]]
+    assert sorted(re.search(r"fmha::(\w+) ?>", symbol)[1] for symbol in launched) == sorted(names)
 
 
 def test_these_tests_know_every_runtime_function_that_the_library_imports():

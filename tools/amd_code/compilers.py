@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,6 +19,7 @@ from unittest import mock
 from tools import toolchain
 from tools.amd_code.checks import report
 from tools.machine_code import read_kernels
+from tools.registry import configs_for, instances
 from tools.toolchain import AMD_TARGETS, ROOT
 
 BUILD = ROOT / "build" / "amd-code"
@@ -72,7 +72,10 @@ def compile_kernels(name: str, command: list[str]) -> list[Path]:
             raise SystemExit(f"{name} does not compile {source} for {target}")
         return output
 
-    units = product(sorted((ROOT / "hip").rglob("*.cu")), AMD_TARGETS)
+    common = sorted((ROOT / "hip").rglob("*.cu"))
+    units = [
+        (source, target) for target in AMD_TARGETS for source in (*common, *instances(configs_for(target)))
+    ]
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
         return list(pool.map(lambda unit: compile_one(*unit), units))
 

@@ -41,7 +41,7 @@ class EmulatedDevice:
         """
         Args:
             checks: Without them, a stray access goes to the real address, where a guard page can see it.
-            eager: Asynchronous work completes as early as is legal and not as late, and waves run in reverse.
+            eager: Asynchronous work completes as early as is legal and not as late, and warps run in reverse.
             compute_units: The size of the device, which decides how keys are split.
             count_bank_conflicts: Adds them to `counts`, slowly.
         """
@@ -58,6 +58,11 @@ class EmulatedDevice:
 
     def batch_prefill_out(self, *args: Any, **options: Any) -> None:
         self._run("batch_prefill_out", ("out", "lse"), args, options)
+
+    def explain(self, *args: Tensor, **options: Any) -> list[str]:
+        with _one_call_at_a_time:
+            self.machine.begin_call(self._settings, {}, ())
+            return self.machine.ops.explain(*args, "", **options).split()
 
     def append_kv(self, *args: Any, **options: Any) -> None:
         self._run("append_kv", ("k_cache", "v_cache"), args, options)
@@ -107,11 +112,16 @@ class EmulatedDevice:
             return op(*args, **options)
 
 
-def emulate(target: str, *, source: Path = HIP, **settings: Any) -> EmulatedDevice:
+def emulate(
+    target: str, *, source: Path = HIP, kernels: str | None = None, **settings: Any
+) -> EmulatedDevice:
     """Returns the ops as `target`'s kernels compute them. The first use builds them.
 
-    `source` is a copy of `hip/` to build in its place, and `settings` are `EmulatedDevice`'s.
+    `source` is a copy of `hip/` to build in its place. `kernels` limits the build by name, as FMHA_KERNELS
+    does by default. `settings` are `EmulatedDevice`'s.
     """
     if target not in TARGETS:
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
-    return EmulatedDevice(build(target, product_kernels(Path(source).resolve())), target, **settings)
+    return EmulatedDevice(
+        build(target, product_kernels(target, Path(source).resolve(), kernels)), target, **settings
+    )

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from tools import registry
 from tools.toolchain import ROOT
 
 EMULATOR = Path(__file__).resolve().parent
@@ -145,5 +146,7 @@ def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
     return shared_library(target, units, libraries)
 
 
-def product_kernels(hip: Path) -> list[Unit]:
-    return [Unit(path, hip) for path in sorted(hip.rglob("*.cu"))]
+def product_kernels(target: str, hip: Path = HIP, patterns: str | None = None) -> list[Unit]:
+    """`patterns` choose attention kernels by name, as FMHA_KERNELS does without them."""
+    instances = registry.instances(registry.configs_for(target, hip, patterns))
+    return [Unit(path, hip) for path in (*sorted(hip.rglob("*.cu")), *instances)]

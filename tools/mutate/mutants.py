@@ -3,17 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tools.emulator import EmulatedDevice
-from tools.emulator.build import HIP, Unit, build
+from tools.emulator.build import HIP, build, product_kernels
 
 # The rest is host code, arithmetic, or the folder that the emulator replaces.
-_NOT_KERNEL_LOGIC = re.compile(
-    r"isa/|instances/|launch\.|call_plan|dispatch|tile_table|basics|numeric|divisor|device"
-)
+_NOT_KERNEL_LOGIC = re.compile(r"isa/|host/|configs/|launch\.|tile_shape|basics|numeric|divisor")
 
 _BALANCED = r"(?:[^(),;]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))+"
 _ARGUMENTS = rf"{_BALANCED}(?:,{_BALANCED})*"
@@ -21,12 +19,17 @@ _ARGUMENTS = rf"{_BALANCED}(?:,{_BALANCED})*"
 _LEAVES = r"\s*\{?\s*(?:return|continue)\b"
 _COMPARES = r"(?=[^;{]*(?:[<>]=? |in_pool|is_bad_))"
 _IN_BOUNDS = r"(?:in_pool|live_\.contains|\w*place\.has)"
+_ORDERS = r"(?:wait_|fence_|arrive|wgmma_(?:fence|commit|wait))"
 _CLAMPS = r"(?:smaller|larger|clamped)(?:<\w+>)?"
 
 # (kind, pattern, what takes the place of its group 1)
 _RULES = (
     ("barrier", r"(isa::barrier\(\));", "void()"),
-    ("wait", rf"(isa::(?:wait_|fence_|commit_|arrive)\w*(?:<\w+>)?\((?:{_ARGUMENTS})?\));", "void()"),
+    (
+        "wait",
+        rf"(isa::{_ORDERS}\w*(?:<\w+>)?\((?:{_ARGUMENTS})?\));",
+        "void()",
+    ),
     ("clamp", rf"\b({_CLAMPS}\((?P<kept>{_BALANCED}),{_ARGUMENTS}\))", r"(\g<kept>)"),
     ("bounds test", rf"\bif \({_COMPARES}({_BALANCED})\){_LEAVES}", "false"),
     ("bounds test", rf"\bif \((?![^;{{]*\){_LEAVES})([\w.]+ < {_BALANCED})\)", "true"),
@@ -42,20 +45,20 @@ _RULES = (
 _PLANTED = (
     (
         "lost keys",  # one tile of a thousand
-        "pipeline/lockstep.h",
-        "!wave.seen_by_any.overlaps(key, Tile::kStepKeys)",
-        "first_key == 20480 || !wave.seen_by_any.overlaps(key, Tile::kStepKeys)",
+        "mainloops/lockstep.h",
+        "!warp.seen_by_any.overlaps(key, Tile::kStepKeys)",
+        "first_key == 20480 || !warp.seen_by_any.overlaps(key, Tile::kStepKeys)",
     ),
     (
         "lost keys",  # one split of a hundred
-        "pipeline/combine.h",
+        "kernels/combine.h",
         "isa::exp2(part.max - exponent_origin(state.max))",
         "split == 50 ? 0.0f : isa::exp2(part.max - exponent_origin(state.max))",
     ),
     ("lost keys", "attention/long_sums.h", "isa::any(anchor_ != -kInfinity)", "false"),
     (
         "second read",
-        "core/schedule.h",
+        "attention/schedule.h",
         "work.request = kept_request<Address>(schedule, low)",
         "kept_request<Address>(schedule, low), work.request = read_request<Address>(params, low)",
     ),
@@ -85,7 +88,7 @@ class Mutant:
     @property
     def target(self) -> str:
         """An emulated target that runs this file."""
-        if re.search(r"sm_90a|ring|producer", self.file):
+        if re.search(r"sm_90a|ring|warp_specialized", self.file):
             return "sm_90a"
         if "long_sums" in self.file:
             return "gfx942"
@@ -127,7 +130,5 @@ def _mutants_of(file: str, text: str) -> Iterator[Mutant]:
 
 def emulate_one_instance(target: str, hip: Path, **settings: Any) -> EmulatedDevice:
     """Like `emulate`, for bf16 at head sizes up to 64 alone."""
-    units = [Unit(hip / name, hip, ("-O1",)) for name in ("launch.cu", "instances/attention_bf16_64.cu")]
-    return EmulatedDevice(
-        build(target, [*units, Unit(Path(__file__).with_name("other_instances.cu"))]), target, **settings
-    )
+    units = [replace(unit, flags=("-O1",)) for unit in product_kernels(target, hip, "d64_bf16")]
+    return EmulatedDevice(build(target, units), target, **settings)

@@ -72,9 +72,9 @@ struct ProbeKernel : HarnessKernel {
   template <DType kType>
   static FMHA_DEVICE void multiply(const Thread& t) {
 #if defined(FMHA_ISA_GFX950)
-    const isa::Float16 d = isa::mfma_32x32x16<kType>(t.a, t.b, {});
+    const isa::F32x16 d = isa::mfma_32x32x16<kType>(t.a, t.b, {});
 #else
-    const isa::Float16 d =
+    const isa::F32x16 d =
         isa::mfma_32x32x8<kType>({t.a.word[0], t.a.word[1]}, {t.b.word[0], t.b.word[1]}, {});
 #endif
     FMHA_UNROLL
@@ -129,25 +129,25 @@ struct ProbeKernel : HarnessKernel {
   // V panels that hold 32 keys each.
   template <int kColumns, bool kValues>
   static FMHA_DEVICE void multiply_in_group(const Thread& t) {
-    const isa::SharedAddress signal = t.shared + kImageBytes;
-    if (t.index == 0) isa::init_signal(signal, kThreads);
+    const isa::SharedAddress mbarrier = t.shared + kImageBytes;
+    if (t.index == 0) isa::init_mbarrier(mbarrier, kThreads);
     isa::barrier();
     isa::fence_async_proxy();
-    isa::arrive(signal);
-    isa::wait_for_phase(signal, 0);
+    isa::arrive(mbarrier);
+    isa::wait_for_phase(mbarrier, 0);
 
     float d[kColumns / 8][4] = {};
     const uint64_t start = wgmma_descriptor(t.shared.offset, kValues ? 2048 : 16);
     FMHA_UNROLL
     for (int g = 0; g < kColumns / 2; ++g) isa::pin(d[g / 4][g % 4]);
-    isa::fence_product_registers();
+    isa::wgmma_fence();
     if constexpr (kValues) {
       isa::wgmma_registers<DType::f16, kColumns>(t.a, advanced(start, 1024), d);
     } else {
       isa::wgmma_shared<DType::f16, kColumns, false>(advanced(start, 32), advanced(start, 4096 + 32), d);
     }
-    isa::commit_products();
-    isa::wait_for_products<0>();
+    isa::wgmma_commit();
+    isa::wgmma_wait<0>();
     FMHA_UNROLL
     for (int g = 0; g < kColumns / 2; ++g) {
       isa::pin(d[g / 4][g % 4]);

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from tools import probes, toolchain
-from tools.emulator.build import BINDING, HIP, Unit, build, product_kernels, shared_library
+from tools.emulator.build import BINDING, Unit, build, product_kernels, shared_library
 from tools.probes.harness import emulated_library
 from tools.stand_in.gpus import GPUS, Gpu
 
@@ -31,7 +31,7 @@ def _describe(gpu: Gpu) -> str:
     libraries = []
     if target := gpu.emulated_as:
         libraries = [
-            build(target, product_kernels(HIP), with_ops=False),
+            build(target, product_kernels(target), with_ops=False),
             emulated_library(probes.SOURCE, target),
         ]
     fields = [f"stand-in {gpu.name}", gpu.major, gpu.minor, gpu.multiprocessors, gpu.shared_kib * 1024]

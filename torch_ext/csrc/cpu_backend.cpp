@@ -13,6 +13,7 @@ struct CpuBackend {
   static void prefill(const PrefillParams& params, const Tensor&, const Tensor&) { cpu::prefill(params); }
   static void append(const AppendParams& params, const Tensor&) { cpu::append(params); }
   static void merge(const MergeParams& params, const Tensor&) { cpu::merge(params); }
+  static std::string explain(const PrefillParams&, const Tensor&) { return "cpu_" + cpu::describe(); }
   static std::string describe(Tensor) { return cpu::describe(); }
 };
 

@@ -2,21 +2,11 @@
 // that device the current one, `stream(index)` and `empty(like, sizes, type)`.
 #pragma once
 
-#include <cstdlib>
-#include <string_view>
-
-#include "error.h"
+#include "environment.h"
 #include "launch.h"
 #include "ops.h"
 
 namespace fmha {
-
-inline bool environment_switch(const char* name, bool if_unset) {
-  const char* variable = std::getenv(name);
-  const std::string_view setting = variable ? variable : "";
-  FMHA_REQUIRE(setting.empty() || setting == "0" || setting == "1", name, " must be 0 or 1, got ", setting);
-  return setting.empty() ? if_unset : setting == "1";
-}
 
 inline Device chosen_device(int index) {
   Device device = gpu::covered_device(index);
@@ -61,6 +51,10 @@ struct GpuBackend {
   static void append(const AppendParams& params, const Tensor& k) { gpu::launch(params, OnDevice(k).stream); }
   static void merge(const MergeParams& params, const Tensor& outs) {
     gpu::launch(params, OnDevice(outs).stream);
+  }
+
+  static std::string explain(const PrefillParams& params, const Tensor& q) {
+    return kernel_names(params, OnDevice(q).device);
   }
 
   static std::string describe(Tensor tensor) { return gpu::describe(OnDevice(tensor).device); }

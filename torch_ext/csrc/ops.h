@@ -4,9 +4,11 @@
 //   empty(like, sizes, type)        allocates a result
 //   wants_validation(tensor)        whether to look at index values on the host first
 //   prefill(params, q, out)         and append(params, k), merge(params, outs)
+//   explain(params, q)              the names of the kernels that `prefill` would launch
 //   describe(tensor)                which kernels that tensor's device gets
 #pragma once
 
+#include "explain.h"
 #include "floating_point_mode.h"
 #include "overlaps.h"
 #include "schema.h"
@@ -22,6 +24,7 @@ class Ops {
     library.impl("batch_prefill", boxed<batch_prefill>);
     library.impl("batch_prefill_out", boxed<batch_prefill_out>);
     library.impl("validate", boxed<validate>);
+    library.impl("explain", boxed<explain>);
     library.impl("append_kv", boxed<append_kv>);
     library.impl("merge_states", boxed<merge_states>);
     library.impl("describe_backend", TORCH_BOX(&Backend::describe));
@@ -69,6 +72,19 @@ class Ops {
   static void validate(StableIValue* stack) {
     const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
     validate_on_host(arguments, check_prefill(arguments, Backend::kDevice));
+  }
+
+  // An empty target is the device of the tensors.
+  static void explain(StableIValue* stack) {
+    const PrefillArguments arguments = take_prefill_arguments(stack, stack + 6);
+    const auto target = take<std::string>(stack[5]);
+    const std::optional<Device> device =
+        target.empty() ? std::nullopt : std::optional(device_of_target(target));
+    const PrefillParams params = check_prefill(arguments, device ? DeviceKind::gpu : Backend::kDevice);
+    std::string names;
+    if (params.batch.rows > 0)
+      names = device ? kernel_names(params, *device) : Backend::explain(params, arguments.q);
+    stack[0] = torch::stable::detail::from(names);
   }
 
   static void append_kv(StableIValue* stack) {

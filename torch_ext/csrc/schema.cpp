@@ -31,6 +31,7 @@ void define_ops(Library& library) {
   library.def(
       ("batch_prefill_out(" + tensors + ", Tensor(a!) out, Tensor(b!)? lse, " + options + ") -> ()").c_str());
   library.def(("validate(" + tensors + ", " + options + ") -> ()").c_str());
+  library.def(("explain(" + tensors + ", str target, " + options + ") -> str").c_str());
   library.def(
       "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, *, "
       "Tensor? k_descale=None, Tensor? v_descale=None) -> ()");

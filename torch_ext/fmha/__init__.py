@@ -6,9 +6,10 @@ from fmha import _safe_path  # noqa: F401
 
 # isort: split
 from fmha import _autograd, _functionalize, _library, _tracing, ops
+from fmha._explain import explain
 from fmha.ops import append_kv, batch_prefill, batch_prefill_out, merge_states, validate
 
-__all__ = ["append_kv", "batch_prefill", "batch_prefill_out", "merge_states", "validate"]
+__all__ = ["append_kv", "batch_prefill", "batch_prefill_out", "explain", "merge_states", "validate"]
 
 _library.load()
 __version__: str = _library.version()

@@ -3,13 +3,13 @@
 
 #include "isa/common.h"
 #include "machine/async.h"
-#include "machine/products.h"
+#include "machine/mma.h"
 
 namespace fmha::isa {
 
-constexpr int kWaveLanes = 64;
+constexpr int kWarpLanes = 64;
 
-struct Float16 {
+struct F32x16 {
   float value[16];
 
   float operator[](int index) const { return value[index]; }
@@ -19,7 +19,7 @@ struct Float16 {
   }
 };
 
-inline void keep_in_accumulators(Float16&) {}
+inline void keep_in_accumulators(F32x16&) {}
 inline float in_accumulator(float value) { return value; }
 
 inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
@@ -30,21 +30,21 @@ inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
   return result;
 }
 
-inline Float16 mfma(DType type, int depth, const uint32_t* a, const uint32_t* b, Float16 c, Site site) {
+inline F32x16 mfma(DType type, int depth, const uint32_t* a, const uint32_t* b, F32x16 c, Site site) {
   emulator::Mfma operands{{type, depth, a, b, c.value}};
   emulator::collective(operands, site);
   return c;
 }
 
 template <DType kType>
-Float16 mfma_32x32x8(Words<2> a, Words<2> b, const Float16& c, Site site = Site::here()) {
+F32x16 mfma_32x32x8(Words<2> a, Words<2> b, const F32x16& c, Site site = Site::here()) {
   return mfma(kType, 8, a.word, b.word, c, site);
 }
 
 #if defined(FMHA_ISA_GFX950)
 
 template <DType kType>
-Float16 mfma_32x32x16(Words<4> a, Words<4> b, const Float16& c, Site site = Site::here()) {
+F32x16 mfma_32x32x16(Words<4> a, Words<4> b, const F32x16& c, Site site = Site::here()) {
   return mfma(kType, 16, a.word, b.word, c, site);
 }
 

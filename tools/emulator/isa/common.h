@@ -4,9 +4,9 @@
 #include <cmath>
 #include <type_traits>
 
+#include "attention/schedule.h"
 #include "core/numeric.h"
-#include "core/schedule.h"
-#include "core/target.h"
+#include "isa/target.h"
 #include "machine/banks.h"
 #include "machine/global.h"
 #include "machine/shared.h"
@@ -87,7 +87,7 @@ Result exchange(Given given, Site site) {
 
     static void execute(Operands* const* lanes, Site site) {
       const auto given_by = [lanes](int lane) -> const Given& { return lanes[lane]->given; };
-      for (int lane = 0; lane < running.wave_lanes; ++lane)
+      for (int lane = 0; lane < running.warp_lanes; ++lane)
         lanes[lane]->result = Rule::result(lane, given_by, site);
     }
   } operands{given, {}};
@@ -109,7 +109,7 @@ inline int uniform(int value, Site site = Site::here()) { return exchange<Unifor
 struct Any {
   template <class Lanes>
   static bool result(int, Lanes given, Site) {
-    for (int lane = 0; lane < running.wave_lanes; ++lane) {
+    for (int lane = 0; lane < running.warp_lanes; ++lane) {
       if (given(lane)) return true;
     }
     return false;
@@ -126,7 +126,7 @@ struct Shuffle {
 
   template <class Lanes>
   static float result(int lane, Lanes given, Site) {
-    return given(given(lane).source & (running.wave_lanes - 1)).value;
+    return given(given(lane).source & (running.warp_lanes - 1)).value;
   }
 };
 

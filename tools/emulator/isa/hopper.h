@@ -2,19 +2,21 @@
 #pragma once
 
 #include "isa/nvidia.h"
-#include "machine/signals.h"
+#include "machine/mbarriers.h"
 #include "machine/wgmma.h"
 
 namespace fmha::isa {
 
-inline void init_signal(SharedAddress signal, int count, Site site = Site::here()) {
-  emulator::init_signal(signal.offset, count, site);
+inline void init_mbarrier(SharedAddress mbarrier, int count, Site site = Site::here()) {
+  emulator::init_mbarrier(mbarrier.offset, count, site);
 }
 
-inline void arrive(SharedAddress signal, Site site = Site::here()) { emulator::arrive(signal.offset, site); }
+inline void arrive(SharedAddress mbarrier, Site site = Site::here()) {
+  emulator::arrive(mbarrier.offset, site);
+}
 
-inline void wait_for_phase(SharedAddress signal, uint32_t parity, Site site = Site::here()) {
-  emulator::wait_for_phase(signal.offset, parity, site);
+inline void wait_for_phase(SharedAddress mbarrier, uint32_t parity, Site site = Site::here()) {
+  emulator::wait_for_phase(mbarrier.offset, parity, site);
 }
 
 inline void fence_async_proxy() { emulator::fence_async_proxy(); }
@@ -33,12 +35,12 @@ void grow_registers(Site site = Site::here()) {
 template <class Register>
 void pin(Register&) {}
 
-inline void fence_product_registers(Site site = Site::here()) { emulator::fence_product_registers(site); }
-inline void commit_products(Site site = Site::here()) { emulator::commit_products(site); }
+inline void wgmma_fence(Site site = Site::here()) { emulator::wgmma_fence(site); }
+inline void wgmma_commit(Site site = Site::here()) { emulator::wgmma_commit(site); }
 
 template <int kPending>
-void wait_for_products(Site site = Site::here()) {
-  emulator::wait_for_products(kPending, site);
+void wgmma_wait(Site site = Site::here()) {
+  emulator::wgmma_wait(kPending, site);
 }
 
 template <DType kType, int kColumns, bool kAccumulate>

@@ -3,11 +3,11 @@
 
 #include "isa/common.h"
 #include "machine/async.h"
-#include "machine/products.h"
+#include "machine/mma.h"
 
 namespace fmha::isa {
 
-constexpr int kWaveLanes = 32;
+constexpr int kWarpLanes = 32;
 
 struct TransposedMatrices {
   template <class Lanes>

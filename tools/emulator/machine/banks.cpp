@@ -1,4 +1,4 @@
-// Banks are 4 bytes wide: 64 of them on gfx950, 32 elsewhere. A wave's read is served in phases of as
+// Banks are 4 bytes wide: 64 of them on gfx950, 32 elsewhere. A warp's read is served in phases of as
 // many lanes as fill the banks once, and a phase takes a cycle for each distinct word on its fullest
 // bank. Phases are runs of lanes, except for AMD's 16-byte reads.
 #include "machine/banks.h"
@@ -21,8 +21,8 @@ struct Read {
 std::vector<Read> reads[kMaxThreads];
 
 int phase_of(int lane, int bytes, int banks) {
-  if (running.wave_lanes == 32 || bytes < 16) return lane / std::min(32, banks * 4 / std::max(bytes, 4));
-  // By four lanes at a time, within each half of the wave.
+  if (running.warp_lanes == 32 || bytes < 16) return lane / std::min(32, banks * 4 / std::max(bytes, 4));
+  // By four lanes at a time, within each half of the warp.
   constexpr int kWith32Banks[] = {0, 1, 2, 3, 1, 0, 3, 2}, kWith64Banks[] = {0, 1, 1, 0, 1, 0, 0, 1};
   return lane / 32 * 4 + (banks == 32 ? kWith32Banks : kWith64Banks)[lane % 32 / 4];
 }
@@ -30,7 +30,7 @@ int phase_of(int lane, int bytes, int banks) {
 int conflicts_of(int first_thread, size_t instruction) {
   const int banks = emulated_target() == fmha::Target::gfx950 ? 64 : 32;
   std::map<int, std::map<int, std::set<int>>> words_by_bank_by_phase;
-  for (int lane = 0; lane < running.wave_lanes; ++lane) {
+  for (int lane = 0; lane < running.warp_lanes; ++lane) {
     if (instruction >= reads[first_thread + lane].size()) continue;
     const auto [offset, bytes] = reads[first_thread + lane][instruction];
     for (int word = offset / 4; word * 4 < offset + bytes; ++word) {
@@ -52,7 +52,7 @@ void log_shared_read(int offset, int bytes, int thread) { reads[thread].push_bac
 
 void count_bank_conflicts() {
   if (!settings.count_bank_conflicts) return;
-  for (int first = 0; first < kMaxThreads; first += running.wave_lanes) {
+  for (int first = 0; first < kMaxThreads; first += running.warp_lanes) {
     counts.operand_reads += reads[first].size();
     for (size_t i = 0; i < reads[first].size(); ++i) counts.bank_conflicts += conflicts_of(first, i);
   }

@@ -5,7 +5,7 @@
 
 namespace emulator {
 
-// A wave's lanes take the same path, so the n-th read of each is one instruction.
+// A warp's lanes take the same path, so the n-th read of each is one instruction.
 void log_shared_read(int offset, int bytes, int thread);
 
 inline void note_operand_read(int offset, int bytes, int thread) {

@@ -31,8 +31,8 @@ struct Rendezvous {
 const Launch* launch;
 Lane lanes[kMaxThreads];
 void* operands_of[kMaxThreads];
-Rendezvous barrier, waves[kMaxWaves];
-int runnable[kMaxThreads], runnable_count;  // a stack, which keeps one wave running while it can
+Rendezvous barrier, warps[kMaxWarps];
+int runnable[kMaxThreads], runnable_count;  // a stack, which keeps one warp running while it can
 Context host;
 std::string finding;
 
@@ -68,15 +68,15 @@ bool arrives_last(Rendezvous& rendezvous, int count, Site site, const char* what
 void lane_main() {
   launch->body(running.block);
   require_no_copies_in_flight();
-  require_no_products_in_flight();
+  require_no_wgmma_in_flight();
   lanes[running.thread].finished = true;
   run_another();
 }
 
 std::string describe(const char* check, Site site, const std::string& problem) {
   return std::string("fmha emulator: ") + check + ": " + problem + "; in " + launch->kernel + " at " +
-         site.spell() + ", block " + std::to_string(running.block) + ", wave " +
-         std::to_string(running.wave()) + ", lane " + std::to_string(running.lane());
+         site.spell() + ", block " + std::to_string(running.block) + ", warp " +
+         std::to_string(running.warp()) + ", lane " + std::to_string(running.lane());
 }
 
 }  // namespace
@@ -87,15 +87,15 @@ std::string Site::spell() const {
 
 void run_block(const Launch& new_launch, uint32_t block) {
   launch = &new_launch;
-  running = {block, -1, launch->wave_lanes};
+  running = {block, -1, launch->warp_lanes};
   finding.clear();
   barrier = {};
-  for (Rendezvous& wave : waves) wave = {};
+  for (Rendezvous& warp : warps) warp = {};
   for (int thread = 0; thread < launch->threads; ++thread) lanes[thread] = {start_fiber(thread, lane_main)};
   start_order(launch->threads);
   start_shared(launch->shared_bytes);
   start_async();
-  start_products();
+  reset_wgmma();
   start_global_block();
 
   runnable_count = 0;
@@ -126,12 +126,12 @@ void block_barrier(Site site) {
   release(0, launch->threads);
 }
 
-void wave_collective(Site site, void* operands, void (*execute)(void* const*, Site)) {
+void warp_collective(Site site, void* operands, void (*execute)(void* const*, Site)) {
   const int first = running.thread - running.lane();
   operands_of[running.thread] = operands;
-  if (!arrives_last(waves[running.wave()], running.wave_lanes, site, "collective")) return;
+  if (!arrives_last(warps[running.warp()], running.warp_lanes, site, "collective")) return;
   execute(operands_of + first, site);
-  release(first, running.wave_lanes);
+  release(first, running.warp_lanes);
 }
 
 void sleep_on(const void* reason, Site site) {

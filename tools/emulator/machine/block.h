@@ -16,11 +16,11 @@ struct Site {
   std::string spell() const;
 };
 
-constexpr int kMaxThreads = 512, kMaxWaves = 16;
+constexpr int kMaxThreads = 512, kMaxWarps = 16;
 
 struct Launch {
   std::string kernel;
-  int threads, wave_lanes, shared_bytes;
+  int threads, warp_lanes, shared_bytes;
   std::function<void(uint32_t block)> body;
 };
 
@@ -29,10 +29,10 @@ void run_block(const Launch& launch, uint32_t block);
 
 struct Position {
   uint32_t block;
-  int thread, wave_lanes;
+  int thread, warp_lanes;
 
-  int lane() const { return thread & (wave_lanes - 1); }
-  int wave() const { return thread >> __builtin_ctz(wave_lanes); }
+  int lane() const { return thread & (warp_lanes - 1); }
+  int warp() const { return thread >> __builtin_ctz(warp_lanes); }
 };
 
 inline Position running;
@@ -42,12 +42,12 @@ inline Position running;
 
 void block_barrier(Site site);
 
-// Waits for the whole wave; the last lane to come calls `execute` with every lane's operands.
-void wave_collective(Site site, void* operands, void (*execute)(void* const* lanes, Site site));
+// Waits for the whole warp; the last lane to come calls `execute` with every lane's operands.
+void warp_collective(Site site, void* operands, void (*execute)(void* const* lanes, Site site));
 
 template <class Operands>
 void collective(Operands& operands, Site site) {
-  wave_collective(site, &operands, [](void* const* lanes, Site site) {
+  warp_collective(site, &operands, [](void* const* lanes, Site site) {
     Operands::execute(reinterpret_cast<Operands* const*>(lanes), site);
   });
 }

@@ -1,7 +1,7 @@
 // The GPU that a library emulates. Each library defines this, so the rest of the machine serves all.
 #pragma once
 
-#include "core/target.h"
+#include "isa/target.h"
 
 namespace emulator {
 

@@ -19,16 +19,16 @@ std::map<std::string, Kernel>& kernels() {
 
 }  // namespace
 
-const Kernel& list_kernel(const std::type_info& type, int threads, int wave_lanes, int argument_bytes,
+const Kernel& list_kernel(const std::type_info& type, int threads, int warp_lanes, int argument_bytes,
                           void (*run)(const void* arguments, uint32_t block)) {
   const std::unique_ptr<char, void (*)(void*)> name(
       abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), free);
-  return kernels()[name.get()] = {name.get(), threads, wave_lanes, argument_bytes, run};
+  return kernels()[name.get()] = {name.get(), threads, warp_lanes, argument_bytes, run};
 }
 
 void run_grid(const Kernel& kernel, fmha::Grid grid, const void* arguments) {
   if (grid.blocks == 0 || grid.threads != kernel.threads) throw std::runtime_error("fmha: an invalid launch");
-  const Launch launch{kernel.name, grid.threads, kernel.wave_lanes, grid.shared_bytes,
+  const Launch launch{kernel.name, grid.threads, kernel.warp_lanes, grid.shared_bytes,
                       [&](uint32_t block) { kernel.run(arguments, block); }};
   start_global_launch();
   for (uint32_t block = 0; block < grid.blocks; ++block) run_block(launch, grid.first_block + block);

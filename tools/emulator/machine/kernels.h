@@ -3,17 +3,17 @@
 
 #include <typeinfo>
 
-#include "core/device.h"
+#include "host/device.h"
 
 namespace emulator {
 
 struct Kernel {
   std::string name;
-  int threads, wave_lanes, argument_bytes;
+  int threads, warp_lanes, argument_bytes;
   void (*run)(const void* arguments, uint32_t block);
 };
 
-const Kernel& list_kernel(const std::type_info& type, int threads, int wave_lanes, int argument_bytes,
+const Kernel& list_kernel(const std::type_info& type, int threads, int warp_lanes, int argument_bytes,
                           void (*run)(const void* arguments, uint32_t block));
 
 // Throws std::runtime_error with the first finding.

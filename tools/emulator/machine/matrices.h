@@ -1,4 +1,4 @@
-// Dense operands, gathered from a wave's registers, and their product.
+// Dense operands, gathered from a warp's registers, and their product.
 #pragma once
 
 #include <vector>

@@ -7,7 +7,7 @@ namespace emulator {
 
 struct Settings {
   bool checks;
-  bool eager;  // asynchronous work completes as early as is legal, not as late; waves run in reverse
+  bool eager;  // asynchronous work completes as early as is legal, not as late; warps run in reverse
   bool count_bank_conflicts;
   int32_t compute_units;
 };
@@ -16,7 +16,7 @@ struct Counts {
   int64_t multiply_adds;
   int64_t cache_bytes;  // read from k_cache and v_cache
   int64_t most_block_cache_bytes;
-  int64_t operand_reads;   // of shared memory, in wave instructions
+  int64_t operand_reads;   // of shared memory, in warp instructions
   int64_t bank_conflicts;  // the extra cycles that those take
 };
 

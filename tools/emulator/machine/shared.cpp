@@ -26,7 +26,7 @@ struct Cell {
   int reads_in_flight;
   Site write_site, read_site;
   Access writes[kCellBytes / 2];  // by halfword
-  Access reads[kMaxWaves];        // by wave
+  Access reads[kMaxWarps];        // by warp
 };
 
 alignas(kCellBytes) char memory[kCapacity];
@@ -75,13 +75,13 @@ void check_after_writes(const Cell& cell, int offset, uint8_t part, int thread, 
 void check_after_reads(const Cell& cell, int offset, uint8_t part, int thread, Site site) {
   if (cell.reads_in_flight)
     report_at("racecheck", offset, site,
-              "is written under the unfinished product at " + cell.read_site.spell());
+              "is written under the unfinished wgmma at " + cell.read_site.spell());
   if (cell.last_read < order.last_barrier || !(cell.read & part)) return;
-  for (int wave = 0; wave < kMaxWaves; ++wave) {
-    const Access read = cell.reads[wave];
+  for (int warp = 0; warp < kMaxWarps; ++warp) {
+    const Access read = cell.reads[warp];
     if (read.time < order.last_barrier) continue;
-    const int first = read.thread == kSeveralLanes ? wave * running.wave_lanes : read.thread;
-    const int count = read.thread == kSeveralLanes ? running.wave_lanes : 1;
+    const int first = read.thread == kSeveralLanes ? warp * running.warp_lanes : read.thread;
+    const int count = read.thread == kSeveralLanes ? running.warp_lanes : 1;
     for (int reader = first; reader < first + count; ++reader) {
       if (!is_ordered_before(reader, read.time, thread))
         report_race(offset, site, "written", "read", reader, cell.read_site);
@@ -90,7 +90,7 @@ void check_after_reads(const Cell& cell, int offset, uint8_t part, int thread, S
 }
 
 void stamp_read(Cell& cell, uint8_t part, int thread) {
-  Access& read = cell.reads[running.wave()];
+  Access& read = cell.reads[running.warp()];
   const bool alone = read.time < order.last_barrier || read.thread == thread;
   read = {order.now, alone ? thread : kSeveralLanes};
   cell.read = cell.last_read < order.last_barrier ? part : cell.read | part;
@@ -163,7 +163,7 @@ void begin_async_read(int offset, Site site) {
   const auto fence = std::lower_bound(proxy_fences[writer].begin(), proxy_fences[writer].end(), time);
   if (fence == proxy_fences[writer].end() || !is_ordered_before(writer, *fence, running.thread)) {
     report_at("racecheck", offset, site,
-              "is read by a product with no proxy fence after the write at " + cell.write_site.spell());
+              "is read by a wgmma with no proxy fence after the write at " + cell.write_site.spell());
   }
 }
 

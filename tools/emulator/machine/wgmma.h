@@ -1,4 +1,4 @@
-// Hopper's asynchronous products. Each warp of a warpgroup computes its own 16 of the 64 rows.
+// Hopper's asynchronous wgmma. Each warp of a warpgroup computes its own 16 of the 64 rows.
 #pragma once
 
 #include "core/numeric.h"
@@ -17,10 +17,10 @@ struct Wgmma {
   static void execute(Wgmma* const* lanes, Site site);
 };
 
-void start_products();
-void fence_product_registers(Site site);
-void commit_products(Site site);
-void wait_for_products(int pending, Site site);
-void require_no_products_in_flight();
+void reset_wgmma();
+void wgmma_fence(Site site);
+void wgmma_commit(Site site);
+void wgmma_wait(int pending, Site site);
+void require_no_wgmma_in_flight();
 
 }  // namespace emulator

@@ -3,6 +3,7 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -74,7 +75,7 @@ struct EmulatedKernel {
 };
 
 EmulatedKernel emulated(const std::string& name) {
-  static const auto& entry = *new std::regex(R"(void fmha::isa::entry<(.*?) ?>\(.*)");
+  static const auto& entry = *new std::regex(R"(void fmha::runtime::entry<(.*?) ?>\(.*)");
   if (std::smatch match; std::regex_match(name, match, entry)) {
     for (const std::string& path : gpu(current_device).emulators) {
       EmulatedKernel found{dlopen(path.c_str(), RTLD_NOW), nullptr};
@@ -113,6 +114,13 @@ void launch(const void* host_function, LaunchShape shape, void** arguments, Stre
 
   const std::string name = registered.name();
   if (name.find("spin_kernel") != std::string::npos) return;  // torch.cuda._sleep; all streams sleep here
+  if (name.find("vectorized_elementwise_kernel") != std::string::npos &&
+      name.find("FillFunctor<long>") != std::string::npos) {
+    // torch 2.11 sets its random generator's state with this, before it captures or replays a graph.
+    return stream.enqueue(
+        [count = *static_cast<int*>(arguments[0]), value = *static_cast<int64_t*>(arguments[1]),
+         first = *static_cast<int64_t**>(arguments[2])] { std::fill_n(first, count, value); });
+  }
   const EmulatedKernel kernel = emulated(name);
   std::vector<const char*> words((kernel.kernel->argument_bytes + 7) / 8);
   std::memcpy(words.data(), arguments[0], kernel.kernel->argument_bytes);

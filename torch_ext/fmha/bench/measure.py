@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmha import explain
 from fmha.testing import Batch, assert_close
 
 from .routes import OURS, Route, captured
@@ -41,6 +42,7 @@ class Result:
     ours: Timing
     peers: list[Timing]
     failures: dict[str, str]  # why a route was left out
+    kernels: list[str] = field(default_factory=list)  # ours, as fmha.explain names them
 
     @property
     def speedup(self) -> float | None:
@@ -91,9 +93,8 @@ def measure(
             timing.samples.append(seconds_per_call(runs, device))
         best = _best_by_peer([timing for timing, _ in entrants])
         entrants = [e for e in entrants if e[0].seconds <= _CONTENDER_SLOWDOWN * best[e[0].peer].seconds]
-    return Result(
-        workload, ours, list(_best_by_peer([timing for timing, _ in entrants[1:]]).values()), failures
-    )
+    best_peers = list(_best_by_peer([timing for timing, _ in entrants[1:]]).values())
+    return Result(workload, ours, best_peers, failures, explain(*batches[0].args, **batches[0].options))
 
 
 def _best_by_peer(timings: list[Timing]) -> dict[str, Timing]:

@@ -74,6 +74,9 @@ class Report:
         lines = [self.machine, self._setting, self._ceilings_line(), "", *_markdown(rows), ""]
         if self.mean_speedup:
             lines.append(f"Geometric mean speed-up over the fastest peer: {self.mean_speedup:.2f}x")
+        for kernels in dict.fromkeys(tuple(result.kernels) for result in self.results if result.kernels):
+            names = (result.workload.name for result in self.results if tuple(result.kernels) == kernels)
+            lines.append(f"Kernels of {', '.join(names)}: {', '.join(kernels)}")
         for result in self.results:
             lines += [
                 f"{result.workload.name}: left out {name}: {why}" for name, why in result.failures.items()
@@ -91,6 +94,7 @@ class Report:
                 "flops": result.workload.flops,
                 "least_bytes": result.workload.least_bytes,
                 "fmha": timing(result.ours),
+                "kernels": result.kernels,
                 "peers": [timing(peer) for peer in result.peers],
                 "left_out": result.failures,
                 "speedup": result.speedup,

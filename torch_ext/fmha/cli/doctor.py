@@ -104,5 +104,7 @@ def _self_test(device: str) -> None:
     for dtype in _DTYPES:
         batch = make_batch(_Q_LENS, _KV_LENS, heads=4, kv_heads=2, head_dim=128, dtype=dtype, causal=True)
         moved = batch.to(device)
+        if dtype == _DTYPES[-1]:
+            _report("  launches", ", ".join(fmha.explain(*moved.args, **moved.options)))
         out, lse = fmha.batch_prefill(*moved.args, **moved.options)
         assert_close((out.cpu(), lse.cpu()), *batch.args, **batch.options)

@@ -1,0 +1,88 @@
+#include "launch.h"
+
+#include <map>
+#include <mutex>
+#include <string_view>
+
+#include "host/call_plan.h"
+#include "host/dispatch.h"
+#include "kernels/combine.h"
+#include "kernels/plan.h"
+#include "kernels/rowwise.h"
+
+namespace fmha {
+namespace {
+
+// A function, since instances add themselves while other files' statics are still being made.
+std::map<std::string_view, AttentionLauncher>& launchers() {
+  static std::map<std::string_view, AttentionLauncher> by_name;
+  return by_name;
+}
+
+AttentionLauncher launcher_of(const KernelInfo& kernel) {
+  const auto found = launchers().find(kernel.name);
+  if (found != launchers().end()) return found->second;
+  throw std::runtime_error(std::string("fmha: the call needs the kernel ") + kernel.name +
+                           ", which FMHA_KERNELS has left out of this build");
+}
+
+}  // namespace
+
+bool add_launcher(const char* kernel_name, AttentionLauncher launcher) {
+  return launchers().emplace(kernel_name, launcher).second;
+}
+
+}  // namespace fmha
+
+namespace fmha::gpu {
+
+Device covered_device(int index) {
+  static std::mutex mutex;
+  static std::map<int, Device> devices;
+  const std::lock_guard lock(mutex);
+  auto found = devices.find(index);
+  if (found == devices.end())
+    found = devices.emplace(index, runtime::query_device<merge_states>(index)).first;
+  if (!found->second.target) {
+    throw std::runtime_error(explain_uncovered(found->second, FMHA_BUILT_TARGETS, runtime::kTargetsVariable));
+  }
+  return found->second;
+}
+
+std::string describe(const Device& device) {
+  constexpr const char* kKernels[] = {"the gfx942 kernels (MFMA 32x32x8)",
+                                      "the gfx950 kernels (MFMA 32x32x16)", "the mma.sync kernels",
+                                      "the mma.sync kernels"};
+  return std::string(kKernels[int(*device.target)]) + (device.uses_wgmma ? " and the wgmma kernel" : "") +
+         " on " + device.name;
+}
+
+bool is_capturing(Stream stream) { return runtime::is_capturing(stream); }
+
+void launch(const PrefillParams& params, const Device& device, Stream stream, const Allocate& allocate) {
+  const CallPlan plan = plan_call(params, device);
+  CallArguments call{params, {}, 0, allocate(kFillerBytes)};
+  AttentionLauncher launch_attention[kMaxSchedules];
+  for (const KernelPlan& each : plan.attention) {
+    launch_attention[call.schedule_count] = launcher_of(*each.kernel);
+    Schedule& schedule = call.schedules[call.schedule_count++] = each.schedule;
+    schedule.entries = allocate((params.batch.requests + 1) * kScheduleRecordBytes);
+    if (schedule.partial_tiles > 0) schedule.partials = allocate(each.partials_bytes);
+  }
+
+  launch_blocks<plan_work>(call.schedule_count + plan_work::padding_blocks(params), call, stream);
+  for (uint32_t i = 0; i < call.schedule_count; ++i) {
+    launch_attention[i](plan.attention[i].blocks, {params, call.schedules[i], call.filler}, stream);
+  }
+  launch_blocks<combine_splits>(plan.combine_blocks, call, stream);
+}
+
+void launch(const AppendParams& params, Stream stream) {
+  launch_blocks<append_kv>(append_kv::blocks(params.rows, params.cache.heads), params, stream);
+}
+
+void launch(const MergeParams& params, Stream stream) {
+  launch_blocks<merge_states>(merge_states::blocks(params.rows, params.heads), params, stream);
+}
+
+}  // namespace fmha::gpu

@@ -1,0 +1,22 @@
+// The families of GPU that have kernels of their own.
+#pragma once
+
+namespace fmha {
+
+// `sm_80` stands for every NVIDIA GPU from compute capability 8.0 on: all of them run `mma.sync`.
+enum class Target { gfx942, gfx950, sm_80, sm_90a };
+
+constexpr const char* kTargetNames[] = {"gfx942", "gfx950", "sm_80", "sm_90a"};
+
+// Whether a kernel that is written for `architecture` runs on `target`.
+constexpr bool runs_on(Target architecture, Target target) {
+  return architecture == target || (architecture == Target::sm_80 && target == Target::sm_90a);
+}
+
+// Of a block. For sm_80 this is the least among its GPUs: compute capabilities 8.6, 8.9 and 12.0.
+constexpr int shared_bytes_limit(Target target) {
+  constexpr int kKibibytes[] = {64, 160, 99, 227};
+  return kKibibytes[int(target)] * 1024;
+}
+
+}  // namespace fmha

@@ -1,0 +1,87 @@
+"""`fmha.explain`, for any target, in any build."""
+
+import pytest
+import torch
+
+import fmha
+from fmha.testing import make_batch
+from tests.backends import EMULATED, on
+from tests.helpers import BF16, E4M3, FP32
+
+
+def explain(q_lens, kv_lens, target, **options):
+    batch = make_batch(q_lens, kv_lens, **dict(heads=4, kv_heads=1, head_dim=128, num_splits=1) | options)
+    return fmha.explain(*batch.args, target=target, **batch.options)
+
+
+@pytest.fixture(autouse=True)
+def default_kernels(monkeypatch):
+    monkeypatch.delenv("FMHA_WGMMA", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("target", "q_lens", "options", "kernels"),
+    [
+        ("gfx942", [32], {}, ["gfx942_small_d128_fp16"]),
+        ("gfx942", [33], {}, ["gfx942_large_d128_fp16", "gfx942_small_d128_fp16"]),
+        (
+            "gfx950",
+            [99, 1],
+            dict(dtype=BF16, head_dim=40),
+            ["gfx950_large_d64_bf16", "gfx950_small_d64_bf16"],
+        ),
+        ("gfx950", [99], dict(head_dim=192, v_head_dim=128), ["gfx950_small_d256_fp16"]),
+        ("gfx950", [99], dict(dtype=E4M3), ["gfx950_general_d128_bf16"]),
+        ("sm_80", [16], dict(head_dim=64, v_head_dim=72), ["sm80_small_d128_fp16"]),
+        ("sm_90a", [17], {}, ["sm80_large_d128_fp16", "sm80_small_d128_fp16"]),
+        ("sm_120", [99], dict(logits_soft_cap=30.0), ["sm80_general_d128_fp16"]),
+    ],
+)
+def test_kernels_by_rows_head_sizes_and_features(target, q_lens, options, kernels):
+    assert explain(q_lens, [100] * len(q_lens), target, **options) == ["plan_work", *kernels]
+
+
+def test_split_kv_adds_the_combine_kernel():
+    expected = ["plan_work", "gfx942_small_d128_fp16", "combine_splits"]
+    assert explain([1], [2000], "gfx942", num_splits=0) == expected
+    assert explain([1], [100], "gfx942", num_splits=0) == expected[:2]
+
+
+def test_wgmma_follows_its_variable(monkeypatch):
+    monkeypatch.setenv("FMHA_WGMMA", "1")
+    kernels = ["plan_work", "sm90a_wgmma_d128_fp16", "sm80_general_d128_fp16"]
+    assert explain([99], [100], "sm_90a", logits_soft_cap=30.0) == kernels
+    assert explain([9], [100], "gfx950") == ["plan_work", "gfx950_small_d128_fp16"]
+
+
+@on(*EMULATED)
+def test_a_target_gets_the_answer_of_its_own_device(backend, monkeypatch):
+    monkeypatch.setenv("FMHA_WGMMA", str(int(backend.name == "sm_90a")))
+    batch = make_batch([300, 1], [300, 5000], head_dim=8)
+    names = fmha.explain(*batch.args, target=backend.name, **batch.options)
+    assert len(names) == 4
+    assert names == backend.ops.explain(*batch.args, **batch.options)
+
+
+@pytest.mark.parametrize("target", [None, "cpu"])
+def test_the_cpu_names_its_instruction_set(target):
+    assert explain([9], [9], target, dtype=FP32) == [f"cpu_{torch.ops.fmha.describe_backend(torch.empty(0))}"]
+
+
+@pytest.mark.parametrize("target", [None, "gfx942"])
+def test_a_call_without_rows_launches_nothing(target):
+    assert explain([0], [9], target) == []
+
+
+@pytest.mark.parametrize(("typed", "meant"), [(" GFX942:sramecc+:xnack-", "gfx942"), ("sm_90", "sm_90a")])
+def test_targets_as_people_type_them(typed, meant):
+    assert explain([99], [100], typed) == explain([99], [100], meant)
+
+
+def test_what_the_call_would_refuse_is_refused():
+    with pytest.raises(RuntimeError, match=r"target must be one of gfx942, .*got 'gfx90a'"):
+        explain([9], [9], "gfx90a")
+    with pytest.raises(ValueError, match="target must be None or a name"):
+        explain([9], [9], "")
+    with pytest.raises(RuntimeError, match=r"q must have dtype float16 .*got float32"):
+        explain([9], [9], "gfx942", dtype=FP32)

@@ -1,0 +1,42 @@
+"""The kernel registry of a copy of `hip/`, as the tools use it."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import kernel_registry as registry
+from kernel_registry import KernelConfig
+from tools.toolchain import ROOT
+
+__all__ = ["SMALL_KERNELS", "KernelConfig", "config_in", "configs_for", "every_config", "instances"]
+
+HIP = ROOT / "hip"
+SMALL_KERNELS = ("plan_work", "combine_splits", "append_kv", "merge_states")
+
+
+@cache
+def _read(hip: Path, _headers: tuple[bytes, ...]) -> list[KernelConfig]:
+    return registry.read(hip)
+
+
+def every_config(hip: Path = HIP) -> list[KernelConfig]:
+    return _read(hip, tuple(path.read_bytes() for path in sorted(hip.glob("configs/*.h"))))
+
+
+def configs_for(target: str, hip: Path = HIP, patterns: str | None = None) -> list[KernelConfig]:
+    """Without `patterns`, FMHA_KERNELS gives them."""
+    if patterns is None:
+        patterns = os.environ.get(registry.FILTER_VARIABLE, "")
+    return registry.choose(every_config(hip), [target], patterns)
+
+
+def instances(configs: list[KernelConfig]) -> list[Path]:
+    """A folder for each main loop, since copies of `hip/` may give one name different ones."""
+    folder = ROOT / "build" / "instances"
+    return [registry.write_instances([c], folder / Path(c.main_loop).stem)[0] for c in configs]
+
+
+@cache
+def config_in(symbol: str) -> KernelConfig | None:
+    """The attention kernel that a mangled symbol names."""
+    return next((config for config in every_config() if f"{len(config.name)}{config.name}" in symbol), None)
