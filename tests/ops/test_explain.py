@@ -83,5 +83,7 @@ def test_what_the_call_would_refuse_is_refused():
         explain([9], [9], "gfx90a")
     with pytest.raises(ValueError, match="target must be None or a name"):
         explain([9], [9], "")
+    with pytest.raises(ValueError, match="q is a meta tensor"):
+        fmha.explain(*make_batch([9], [9]).to("meta").args, target="gfx942")
     with pytest.raises(RuntimeError, match=r"q must have dtype float16 .*got float32"):
         explain([9], [9], "gfx942", dtype=FP32)

@@ -30,6 +30,8 @@ def explain(
     """
     if target is not None and not (isinstance(target, str) and target.strip()):
         raise ValueError(f"fmha: target must be None or a name such as 'gfx942', got {target!r}")
+    if q.is_meta:
+        raise ValueError("fmha: explain needs real tensors, whose addresses it checks; q is a meta tensor")
     name = (target or "").strip().lower().partition(":")[0]  # ROCm appends features, as in gfx942:xnack-
     if name == q.device.type == "cpu":
         name = ""
