@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-SOURCES := setup.py kernel_registry.py pyproject.toml $(shell find hip torch_ext/csrc -type f)
+SOURCES := setup.py pyproject.toml $(shell find hip torch_ext/csrc torch_ext/build_support -type f ! -name '*.pyc')
 CXX_FILES = $(shell find hip torch_ext tools tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: install demo test test-slow test-engines cross lint
+.PHONY: install demo test test-slow test-ptx test-engines cross lint
 
 install:
 	$(PYTHON) tools/install.py
@@ -21,13 +21,16 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'slow and not interpreted'
+
+test-ptx: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'interpreted and not slow'
 
 test-engines: $(INSTALLED)
 	ci/engines
 
 cross: $(INSTALLED)
-	$(BIN)/python -m tools.cross_compile
+	$(BIN)/python -m tools.cross_compile $(TARGETS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from models import DEVICE, load
+from tabulate import tabulate
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from fmha.integrations.transformers import enable
@@ -78,11 +79,12 @@ def main() -> None:
             run, tokens[name] = measure(model, prompts, args.new_tokens, args.step_tokens, clock)
             figures.append(run)
 
-    print(f"{'':24}{'stock':>8}{'fmha':>8}{'speed-up':>10}")
+    rows = []
     for column, name in enumerate(MEASURES):
         is_time = name.endswith("(s)")
         stock, ours = ((min if is_time else max)(run[column] for run in side) for side in runs.values())
-        print(f"{name:24}{stock:8.2f}{ours:8.2f}{stock / ours if is_time else ours / stock:9.2f}x")
+        rows.append((name, stock, ours, f"{stock / ours if is_time else ours / stock:.2f}x"))
+    print(tabulate(rows, ["", "stock", "fmha", "speed-up"], floatfmt=".2f"))
     print(f"Same tokens: {tokens['stock'] == tokens['fmha']}")
 
 

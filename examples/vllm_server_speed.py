@@ -13,6 +13,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+from tabulate import tabulate
+
 VLLM = Path(sys.executable).with_name("vllm")
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 MEASURES = {
@@ -68,10 +70,11 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     args, server_flags = parser.parse_known_args()
     own, ours = measure(args, server_flags), measure(args, [*server_flags, "--attention-backend", "FMHA"])
-    print(f"{'':36}{'vLLM':>10}{'fmha':>10}{'speed-up':>10}")
+    rows = []
     for key, label in MEASURES.items():
         gain = own[key] / ours[key] if key.endswith("_ms") else ours[key] / own[key]
-        print(f"{label:36}{own[key]:10.1f}{ours[key]:10.1f}{gain:9.2f}x")
+        rows.append((label, own[key], ours[key], f"{gain:.2f}x"))
+    print(tabulate(rows, ["", "vLLM", "fmha", "speed-up"], floatfmt=".1f"))
 
 
 if __name__ == "__main__":

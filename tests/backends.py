@@ -3,6 +3,7 @@
 Tests build CPU tensors and get CPU tensors back, so one case serves every back end.
 """
 
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -12,6 +13,7 @@ import fmha
 from fmha.testing import assert_close
 from fmha.testing.batch import move
 from tools import emulator
+from tools.registry import every_config
 
 EMULATED = tuple(emulator.TARGETS)
 
@@ -25,6 +27,25 @@ def needs_gpu(count=1):
 REAL_GPU = pytest.param("gpu", marks=needs_gpu())
 GPU_LIKE = (*EMULATED, REAL_GPU)
 ALL = ("cpu", *GPU_LIKE)
+
+
+_KERNEL_KINDS = {
+    "decode": r"\d_decode_",
+    "short prefill": r"gfx\d+_prefill_m128_d|sm80_prefill_m64_d",
+    "long prefill": r"_prefill_m256_|_pipelined_|sm80_prefill_m128_|_wgmma_d",
+    "fallback": "_fallback_",
+    "generic": "_generic_",
+}
+# Packed rows that take a plain call to each of its kernels, on every target.
+ROWS_FOR_KERNEL = {"decode": 3, "short prefill": 20, "long prefill": 130}
+
+
+def kinds(*names):
+    """Runs a test with each of these as its `kind` of kernel; by default with those of a plain call."""
+    repeats = {name: [pytest.mark.no_wgmma] * (name != "long prefill") for name in names or ROWS_FOR_KERNEL}
+    return pytest.mark.parametrize(
+        "kind", [pytest.param(name, marks=marks) for name, marks in repeats.items()]
+    )
 
 
 def on(*names):
@@ -57,7 +78,7 @@ class Backend:
 
     @property
     def native_fp8(self):
-        """The flavour that its instructions take."""
+        """The FP8 format that its instructions take."""
         target = torch.cuda.get_device_properties().gcnArchName if self.name == "gpu" else self.name
         return torch.float8_e4m3fnuz if "gfx942" in target else torch.float8_e4m3fn
 
@@ -66,6 +87,19 @@ class Backend:
         batch = batch.to(self.device)
         names = self.ops.explain(*batch.args, **batch.options)
         return [name for name in names if name not in ("plan_work", "combine_splits")]
+
+    def expect_kernel(self, kind, batch):
+        """Returns `batch`, once it is sure that its longest request gets a kernel of that kind on a GPU."""
+        if self.gpu_like:
+            kv_heads = batch.k_cache.shape[2 if batch.k_cache.dim() == 4 else 1]
+            rows = int(batch.cu_seqlens_q.diff().max()) * batch.q.shape[1] // kv_heads
+            names = self.kernels_of(batch)
+            takers = [c.name for c in every_config() if c.name in names and c.min_rows <= rows <= c.max_rows]
+            name = (takers or names)[0]  # without splits, the kernel for long requests takes short ones too
+            assert re.search(_KERNEL_KINDS[kind], name), (
+                f"this is meant for the {kind} kernel, but gets {name}"
+            )
+        return batch
 
     def batch_prefill(self, *args, **options):
         return self._call(self.ops.batch_prefill, args, options)

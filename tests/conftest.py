@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -24,6 +25,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", backends.ALL, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Hopper runs the source of sm_80 in all but its own kernels. Such repeats are left to ci/nightly."""
+    for item in items:
+        on_hopper = hasattr(item, "callspec") and item.callspec.params.get("backend") == "sm_90a"
+        if on_hopper and item.get_closest_marker("no_wgmma"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def backend(request):
     return backends.Backend.named(request.param)
@@ -34,6 +44,13 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A line for each reason to skip, where pytest would print one for each test function."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 def forbid_skip(report, node):

@@ -1,5 +1,6 @@
 """Small inputs with known answers, and exact comparisons."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,22 @@ def strided(x, step=2):
     return wide[..., 0]
 
 
+def peak_growth_kib(call):
+    """How far the process grew during `call()`. Use it in a fresh one, which has no memory to reuse."""
+
+    def kib(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kib("VmRSS")
+    call()
+    return kib("VmHWM") - before
+
+
 def run_python(*args, timeout=300):
-    """Runs a fresh interpreter in the repository's root, for what may kill or change a process."""
-    command = [sys.executable, *map(str, args)]
+    """Runs a fresh interpreter in the repository's root, for what may kill or change a process.
+
+    It ends with this one, so a kernel that hangs in it does not hold the GPU after its test's time limit.
+    """
+    command = ["setpriv", "--pdeathsig", "KILL", sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)

@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import json
 import sys
 import time
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 import fmha
 from fmha.bench import cpu_peers, gpu_peers, mla_peer, sdpa_peer, timing
+from fmha.bench.checks import WrongOutput
 from fmha.bench.measure import measure
 from fmha.bench.routes import OURS, Call, Route
 from fmha.bench.workloads import Shape, Workload, make_workload, parse_requests, split_workloads
@@ -60,9 +62,9 @@ def test_times_peers_on_a_gpu(option, tmp_path, fixed_ceilings):
         assert [peer["peer"] for peer in workload["peers"]] == ["torch flash"], workload["left_out"]
 
 
-@pytest.mark.parametrize(("flavour", "dtype"), [("fp8", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
-def test_an_fp8_cache_halves_the_bytes_of_k_and_v(flavour, dtype, tmp_path, capsys, fixed_ceilings):
-    options = [f"--cache-dtype={flavour}", "--device=cpu", *SMALL, "--json", str(tmp_path / "a")]
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", "float8_e4m3fn"), ("e5m2", "float8_e5m2")])
+def test_an_fp8_cache_halves_the_bytes_of_k_and_v(name, dtype, tmp_path, capsys, fixed_ceilings):
+    options = [f"--cache-dtype={name}", "--device=cpu", *SMALL, "--json", str(tmp_path / "a")]
     assert main(["bench", "1:40", *options]) == 0
     run = json.loads((tmp_path / "a").read_text())
     assert run["shape"]["cache_dtype"] == dtype
@@ -134,6 +136,61 @@ def test_a_wrong_fmha_fails_the_run(monkeypatch, capsys, fixed_ceilings):
     assert "output is wrong" in capsys.readouterr().err
 
 
+def spoil(monkeypatch, rows, factor, from_call=0):
+    """Multiplies those rows of fmha's output, in calls that have them."""
+    right, calls = fmha.batch_prefill, itertools.count()
+
+    def wrong(*args, **options):
+        out, lse = right(*args, **options)
+        if next(calls) >= from_call:
+            out[rows] *= factor
+        return out, lse
+
+    monkeypatch.setattr(fmha, "batch_prefill", wrong)
+
+
+def test_no_time_is_printed_for_rows_of_nan(monkeypatch, capsys, fixed_ceilings):
+    spoil(monkeypatch, slice(10, 118), torch.nan)
+    assert main(["bench", "128:128", "--device=cpu", *SMALL]) == 1
+    printed = capsys.readouterr()
+    assert "output is wrong" in printed.err
+    assert " ms" not in printed.out + printed.err
+
+
+LONG = Workload("long", ((1500, 1600), *((1, 30),) * 40), Shape(2, 1, 16, 16, torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor"),
+    [(slice(700, 732), 1.01), (slice(0, 1), 1.01), (slice(1517, 1518), 1.01), (slice(333, 334), torch.inf)],
+    ids=["a block in the middle", "the first row", "one decode among many", "one row that is not finite"],
+)
+def test_without_a_peer_every_part_of_the_batch_is_checked(monkeypatch, rows, factor):
+    assert measure(LONG, [], CPU, 1, ignore).ours.samples
+    spoil(monkeypatch, rows, factor)
+    with pytest.raises(WrongOutput):
+        measure(LONG, [], CPU, 1, ignore)
+
+
+@pytest.mark.parametrize("peer_is_wrong_too", [False, True])
+def test_float64_decides_the_rows_on_which_a_peer_disagrees(monkeypatch, peer_is_wrong_too):
+    def peer(workload, batch):
+        out = reference(*batch.args, **batch.options)[0].float()
+        out[:300] *= 1 + peer_is_wrong_too
+        return Call(lambda: out)
+
+    spoil(monkeypatch, slice(333, 334), 1.01)
+    measure(LONG, [], CPU, 1, ignore)  # which does not look at that row
+    with pytest.raises(WrongOutput, match="to 333"):
+        measure(LONG, [Route("exact", "float64", peer)], CPU, 1, ignore)
+
+
+def test_an_output_that_goes_wrong_only_while_it_is_timed_fails_the_run(monkeypatch):
+    spoil(monkeypatch, slice(333, 334), 1.01, from_call=1)
+    with pytest.raises(WrongOutput, match="from 333 to 333"):
+        measure(LONG, [], CPU, 1, ignore)
+
+
 def test_a_wrong_or_failing_peer_is_named_and_not_timed():
     def refuse(workload, batch):
         raise NotImplementedError("no such page size")
@@ -154,9 +211,7 @@ def test_peers_compute_the_workload(causal):
     calls = [route.prepare(workload, batch) for route in sdpa_peer.routes(workload)]
     calls.append(gpu_peers.sdpa(workload, batch, SDPBackend.MATH))
     for call in calls:
-        torch.testing.assert_close(
-            call.as_rows(call.run()), reference(*batch.args, **batch.options)[0].float()
-        )
+        torch.testing.assert_close(call.rows(), reference(*batch.args, **batch.options)[0].float())
 
 
 def small_mla(top_k):
@@ -250,7 +305,7 @@ def test_flex_attention_masks_are_right(requests, monkeypatch):
     workload = replace(MIXED, requests=requests)
     batch = workload.make_batch()
     call = gpu_peers.flex(workload, batch)
-    torch.testing.assert_close(call.as_rows(call.run()), reference(*batch.args, **batch.options)[0].float())
+    torch.testing.assert_close(call.rows(), reference(*batch.args, **batch.options)[0].float())
 
 
 @pytest.mark.parametrize("page_size", [16, 256])

@@ -74,6 +74,18 @@ def test_version_1_keeps_every_option():
     )
 
 
+def test_version_1_with_spare_mask_entries_keeps_its_result():
+    """Each request's mask is padded to a byte, as the FlashInfer drop-in of release 0.1.0 passed it."""
+    case = load_case(CASES / "version-1-spare-mask-entries.safetensors")
+    assert case.run(fmha)[0][:, 0, 0].tolist() == [0, 2, 1]
+
+
+def test_a_mask_that_is_too_long_is_saved_as_the_fault_that_it_is(path):
+    batch = small(custom_mask=torch.ones(160, dtype=torch.bool), mask_indptr=torch.tensor([0, 128, 160]))
+    with pytest.raises(RuntimeError, match="needs exactly 120 entries"):
+        round_trip(path, batch).run(fmha)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "case.safetensors"
@@ -270,6 +282,20 @@ def test_a_read_past_the_table_faults(path):
     assert (done.returncode, done.stdout) == (-11, "4\n")
 
 
+def test_saving_does_not_need_msgspec(path):
+    """ci/gpu runs where nothing can be installed, and a GPU machine may lack it."""
+    code = f"""if True:
+        import sys
+        sys.modules["msgspec"] = None
+        from fmha.testing import make_batch, save_case
+        batch = make_batch([1], [2])
+        save_case({str(path)!r}, *batch.args, **batch.options)
+    """
+    done = run_python("-c", code)
+    assert done.returncode == 0, done.stderr
+    assert load_case(path).batch.options["seqlens_k"].tolist() == [2]
+
+
 def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     batch = small()
     round_trip(path, batch)
@@ -307,14 +333,24 @@ def rewrite(path, edit):
     ("edit", "cause"),
     [
         (lambda header: header.update(version=2), "version is 2, and this fmha reads version 1"),
-        (lambda header: header["options"].update(causal="False"), "causal is 'False', not of type bool"),
-        (lambda header: header["options"].update(window_left=True), "window_left is True, not of type int"),
-        (lambda header: header["options"].update(window_left=2**63), "window_left does not fit"),
-        (lambda header: header["options"].update(dropout=0.1), "unknown field 'dropout'"),
-        (lambda header: header.pop("options"), "the header lacks options"),
+        (lambda header: header["options"].update(causal="False"), "`bool`, got `str`.*options.causal"),
+        (lambda header: header["options"].update(window_left=True), "`int`, got `bool`.*options.window_left"),
+        (lambda header: header["options"].update(window_left=2**63), f"<= {2**63 - 1}.*options.window_left"),
+        (lambda header: header["options"].update(dropout=0.1), "unknown field `dropout`.*options"),
+        (lambda header: header.update({"a\n" * 500: 1}), r"unknown field `a\\na.{,200}$"),
+        (lambda header: header["options"].update(softmax_scale=10**400), "range.*options.softmax_scale"),
+        (lambda header: header["options"].update(causal=None), "`bool`, got `null`.*options.causal"),
+        (lambda header: header.update(version=True), "`int`, got `bool`.*version"),
+        (lambda header: header.update(device="cpu\n"), "matching regex.*device"),
+        (lambda header: header["tensors"].update(lse=header["tensors"]["q"]), "has lse but no out"),
+        (lambda header: header["tensors"].update(out=None), "`object`, got `null`.*tensors.out"),
+        (lambda header: header["tensors"]["q"].update(strides=[1]), "shape and strides of one length"),
+        (lambda header: header["tensors"]["q"].update(offset=1), "q starts inside an element"),
+        (lambda header: header.update(exact_mask=1), "`bool`, got `int`.*exact_mask"),
+        (lambda header: header.pop("options"), "missing required field `options`"),
         (lambda header: header["tensors"].pop("seqlens_k"), "differ on the tensor 'seqlens_k'"),
-        (lambda header: header["tensors"]["q"].update(dtype="load"), "unknown dtype 'load'"),
-        (lambda header: header["tensors"]["q"].update(strides=[-32, 16, 1]), "not a count"),
+        (lambda header: header["tensors"]["q"].update(dtype="load"), "value 'load'.*tensors.q.dtype"),
+        (lambda header: header["tensors"]["q"].update(strides=[-32, 16, 1]), ">= 0.*tensors.q.strides"),
         (lambda header: header["tensors"]["q"].update(shape=[5, 2, 16]), "q is stored as"),
         (lambda header: header["tensors"]["q"].update(strides=[2**62, 16, 1]), "cannot allocate"),
     ],

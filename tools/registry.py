@@ -1,11 +1,12 @@
 """The kernel registry of a copy of `hip/`, as the tools use it."""
 
+import hashlib
 import os
 from functools import cache
 from pathlib import Path
 
-import kernel_registry as registry
-from kernel_registry import KernelConfig
+from hip.configs import registry
+from hip.configs.registry import KernelConfig
 from tools.toolchain import ROOT
 
 __all__ = ["SMALL_KERNELS", "KernelConfig", "config_in", "configs_for", "every_config", "instances"]
@@ -20,7 +21,7 @@ def _read(hip: Path, _headers: tuple[bytes, ...]) -> list[KernelConfig]:
 
 
 def every_config(hip: Path = HIP) -> list[KernelConfig]:
-    return _read(hip, tuple(path.read_bytes() for path in sorted(hip.glob("configs/*.h"))))
+    return _read(hip, tuple(path.read_bytes() for path in sorted(hip.rglob("*.h"))))
 
 
 def configs_for(target: str, hip: Path = HIP, patterns: str | None = None) -> list[KernelConfig]:
@@ -31,9 +32,12 @@ def configs_for(target: str, hip: Path = HIP, patterns: str | None = None) -> li
 
 
 def instances(configs: list[KernelConfig]) -> list[Path]:
-    """A folder for each main loop, since copies of `hip/` may give one name different ones."""
+    """A folder for each text, since copies of `hip/` may give one name different entries."""
     folder = ROOT / "build" / "instances"
-    return [registry.write_instances([c], folder / Path(c.main_loop).stem)[0] for c in configs]
+    return [
+        registry.write_instances([c], folder / hashlib.sha256(c.instance().encode()).hexdigest()[:8])[0]
+        for c in configs
+    ]
 
 
 @cache

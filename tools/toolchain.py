@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 AMD_TARGETS = ("gfx942", "gfx950")
-NVIDIA_TARGETS = ("sm_80", "sm_90a", "sm_100f", "sm_120")
+NVIDIA_TARGETS = ("sm_80", "sm_89", "sm_90a", "sm_100f", "sm_120")
 
 # Debian has clang and the HIP 5.2 headers but no device libraries, which the kernels do without.
 _HIP_FLAGS = ("-x", "hip", "--rocm-path=/usr", "-nogpulib", "-D__AMDGCN_WAVEFRONT_SIZE=64")
@@ -18,8 +18,9 @@ class MissingToolError(RuntimeError):
 
 
 def find(name: str) -> Path:
-    """Prefers Debian's LLVM 22, since an older one does not know gfx950."""
-    if path := shutil.which(f"{name}-22") or shutil.which(name):
+    """Prefers Debian's LLVM 22, and then ROCm's, since an older one does not know gfx950."""
+    rocm = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH") or "/opt/rocm"
+    if path := shutil.which(f"{name}-22") or shutil.which(f"{rocm}/llvm/bin/{name}") or shutil.which(name):
         return Path(path)
     raise MissingToolError(f"{name} is not on PATH; ci/install-tools installs it")
 

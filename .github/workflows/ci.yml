@@ -36,11 +36,17 @@ jobs:
       matrix:
         gpu: [mi300, mi355, h100]
     runs-on: [self-hosted, "${{ matrix.gpu }}"]
-    timeout-minutes: 60
+    timeout-minutes: 80
     steps:
       - uses: actions/checkout@v4
       - run: ci/gpu quick
-      - run: ci/gpu tests sanitize bench
+      - name: The longer stages, each within its own time limit
+        run: |
+          status=0
+          for stage in tests memcheck racecheck initcheck synccheck bench bench-long; do
+            ci/gpu "$stage" || status=1
+          done
+          exit "$status"
       - uses: actions/upload-artifact@v4
         if: always()
         with:

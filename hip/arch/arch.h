@@ -1,54 +1,27 @@
-// `Arch<Tile>` is all that attention needs to know of a target:
+// The device code of the target that is being compiled. Each vendor's folder defines the same names:
 //
-//   Scores, Output          a warp's accumulators; `get(row, column)` and `set` reach a lane's share
-//   row_of, key_of,         what a lane's rows and columns stand for. Output channels come in
-//   channel_of              adjacent runs of kChannelRun
-//   Queries, set_queries    Q, of whose rows a lane holds every kLanesPerRow-th packet from `part_of`
-//   multiply_keys           S = Q K^T for one step of keys
-//   accumulate_values       O += P V
+//   TiledMma, Mma16Rows, Fp8Gemm   its MMA atoms
+//   LaneLoads, AsyncCopy           loads that stay in flight while a warp multiplies
+//   MmaOf<Traits>                  the two GEMMs of a kernel, as its config chose them
+//
+// `MmaOf<Traits>` is all that a main loop needs to know of the MMAs:
+//
+//   Scores, Output          a warp's accumulator fragments; `get(row, column)` and `set` reach a lane's share
+//   row_of, key_of,         which row, key or channel a lane's rows and columns stand for. A lane's output
+//   channel_of              channels come in groups of kAdjacentChannels
+//   Queries, set_queries    Q's fragments. A lane holds every kLanesPerRow-th vector of a row
+//   gemm_qk, gemm_pv        S = Q K^T for one step of keys, and O += P V
 //   across_row              reduces over the lanes that share a row
 //   pack                    rounds two floats to the element type
-//   PacketCopy              moves 16 bytes from global to shared memory, in two halves
+//   VecCopy                 copies 16 bytes from global to shared memory, with a start and a finish
 #pragma once
-
-#include <type_traits>
 
 #include "isa/isa.h"
 
-#if defined(FMHA_ISA_NVIDIA)
-#include "arch/sm_80.h"
-#elif defined(FMHA_ISA_GFX950)
-#include "arch/gfx950.h"
+#if defined(FMHA_ISA_AMD)
+#include "arch/cdna/arch.h"
 #else
-#include "arch/gfx942.h"
+#include "arch/nvidia/arch.h"
 #endif
 
-#if defined(FMHA_ISA_SM90A)
-#include "arch/sm_90a.h"
-#endif
-
-namespace fmha {
-
-#if defined(FMHA_ISA_NVIDIA)
-template <class Tile>
-struct Wgmma;
-
-template <class Tile>
-using TiledMma = std::conditional_t<Tile::kUsesWgmma, Wgmma<Tile>, MmaSync<Tile>>;
-#endif
-
-// A main loop or loader that needs one of these includes it.
-template <class Tile>
-struct DirectMma;
-template <class Tile>
-struct Fp8Mma;
-template <class Tile>
-struct SlicedMma;
-
-template <class Tile>
-using Arch = std::conditional_t<
-    Tile::kOperands == Operands::tiled, TiledMma<Tile>,
-    std::conditional_t<Tile::kOperands == Operands::direct, DirectMma<Tile>,
-                       std::conditional_t<Tile::kOperands == Operands::fp8, Fp8Mma<Tile>, SlicedMma<Tile>>>>;
-
-}  // namespace fmha
+#include "arch/dequantize.h"

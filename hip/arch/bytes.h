@@ -8,7 +8,7 @@ namespace fmha {
 // Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
 template <int k0, int k1, int k2, int k3>
 FMHA_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
-  constexpr int kBits = is_amd(isa::kTarget) ? 8 : 4;  // of each field of the selector
+  constexpr int kBits = isa::kSelectorBits;
   return isa::permute_bytes(high, low, k0 | k1 << kBits | k2 << 2 * kBits | k3 << 3 * kBits);
 }
 
@@ -17,7 +17,7 @@ FMHA_DEVICE uint32_t pair_halfwords(uint32_t first, uint32_t second, bool upper)
   return upper ? pick_bytes<2, 3, 6, 7>(first, second) : pick_bytes<0, 1, 4, 5>(first, second);
 }
 
-// The lower or the upper two bytes of two words, in turns.
+// The lower or the upper two bytes of two words, alternately.
 FMHA_DEVICE uint32_t interleave_bytes(uint32_t first, uint32_t second, bool upper) {
   return upper ? pick_bytes<2, 6, 3, 7>(first, second) : pick_bytes<0, 4, 1, 5>(first, second);
 }

@@ -1,13 +1,13 @@
 // What the kernels of one batch_prefill call receive.
 #pragma once
 
-#include "attention/schedule.h"
+#include "attention/tile_scheduler.h"
 
 namespace fmha {
 
-// Scratch that the planner fills, to be read in place of a slot that must not be: a row of zeros,
+// Scratch that the planner fills, to be read instead of a slot that must not be: a row of zeros,
 // then a row in which each word holds a NaN, whatever type it is read as. Kernels for heads of over 256
-// channels read only its first packet.
+// channels read only its first vector.
 constexpr int kFillerRowBytes = 2 * 256;
 constexpr int kFillerBytes = 2 * kFillerRowBytes;
 constexpr uint32_t kNanInAnyType = 0x7FFF7F80;

@@ -1,7 +1,7 @@
 // Writes a warp's rows: finished, or as partial results if their keys were split.
 #pragma once
 
-#include "attention/online_softmax.h"
+#include "attention/softmax.h"
 
 namespace fmha {
 
@@ -25,33 +25,33 @@ FMHA_DEVICE FinishedRow finish_query(const PrefillParams& params, const WorkItem
           state.sum == 0.0f ? result.normalizer : result.normalizer * descale};
 }
 
-// Calls `write(channel, column)` for the lane's runs of channels that the head size includes.
-template <class Tile, class Write>
-FMHA_DEVICE void for_each_run(const Warp<Tile>& warp, Write write) {
+// Calls `write(channel, column)` for each group of the lane's adjacent channels that lies within the head.
+template <class Traits, class Write>
+FMHA_DEVICE void for_each_channel_group(const Warp<Traits>& warp, Write write) {
   FMHA_UNROLL
-  for (int column = 0; column < Arch<Tile>::Output::kColumns; column += Arch<Tile>::kChannelRun) {
-    const int channel =
-        warp.first_channel() + Arch<Tile>::channel_of(warp.opaque_if_crowded(warp.lane), column);
+  for (int column = 0; column < MmaOf<Traits>::Output::kColumns; column += MmaOf<Traits>::kAdjacentChannels) {
+    const int channel = warp.first_channel() +
+                        MmaOf<Traits>::channel_of(warp.opaque_if_short_of_registers(warp.lane), column);
     if (channel < warp.params.out.channels) write(channel, column);
   }
 }
 
-// `softmax` has the `total` and the `output_scale` of OnlineSoftmax.
-template <class Tile, class Softmax>
-FMHA_DEVICE void write_results(const Warp<Tile>& warp, const Schedule& schedule, const Softmax& softmax,
-                               const typename Arch<Tile>::Output& output) {
-  using A = Arch<Tile>;
-  constexpr int kRun = A::kChannelRun;
+// `softmax` has the `total` and the `output_scale` of Softmax.
+template <class Traits, class Totals>
+FMHA_DEVICE void write_results(const Warp<Traits>& warp, const Schedule& schedule, const Totals& softmax,
+                               const typename MmaOf<Traits>::Output& output) {
+  using Mma = MmaOf<Traits>;
+  constexpr int kAdjacent = Mma::kAdjacentChannels;
   const WorkItem work = warp.work();
   const PrefillParams& params = isa::reloaded(warp.params);  // or its fields would be held through the loop
-  const bool leads_row = A::part_of(warp.lane) == 0 && warp.slice() == 0;
+  const bool leads_row = Mma::lane_in_row(warp.lane) == 0 && warp.d_split() == 0;
   FMHA_UNROLL
-  for (int row = 0; row < A::Output::kRows; ++row) {
-    const SoftmaxState state = softmax.total(row, warp.opaque_if_crowded(warp.lane));
+  for (int row = 0; row < Mma::Output::kRows; ++row) {
+    const SoftmaxState state = softmax.total(row, warp.opaque_if_short_of_registers(warp.lane));
     const uint32_t tile_row = warp.tile_row(row);
     if (tile_row >= work.rows) continue;
     // A step that only other rows see adds zeros, and so may turn -0 to 0. Adding 0 here hides that.
-    constexpr float kZero = Tile::kFeatures & kBatchInvariant ? 0.0f : -0.0f;
+    constexpr float kZero = Traits::kTakesBatchInvariant ? 0.0f : -0.0f;
     const auto sum_of = [&](int column) {
       return output.get(row, column) * softmax.output_scale(row) + kZero;
     };
@@ -59,22 +59,22 @@ FMHA_DEVICE void write_results(const Warp<Tile>& warp, const Schedule& schedule,
     if (work.splits > 1) {
       const auto record = partial_record<GlobalAddress>(params, schedule, work, work.split, tile_row);
       if (leads_row) store(record + params.out.channels * 4, bit_cast<Words<2>>(state));
-      for_each_run(warp, [&](int channel, int column) {
-        Words<kRun> run;
+      for_each_channel_group(warp, [&](int channel, int column) {
+        Words<kAdjacent> words;
         FMHA_UNROLL
-        for (int i = 0; i < kRun; ++i) run.word[i] = bit_cast<uint32_t>(sum_of(column + i));
-        store(record + channel * 4, run);
+        for (int i = 0; i < kAdjacent; ++i) words.word[i] = bit_cast<uint32_t>(sum_of(column + i));
+        store(record + channel * 4, words);
       });
     } else {
       const FinishedRow finished = finish_query(params, work, tile_row, state, leads_row);
-      for_each_run(warp, [&](int channel, int column) {
-        Words<kRun / 2> run;
+      for_each_channel_group(warp, [&](int channel, int column) {
+        Words<kAdjacent / 2> words;
         FMHA_UNROLL
-        for (int i = 0; i < kRun; i += 2) {
-          run.word[i / 2] =
-              A::pack(sum_of(column + i) * finished.factor, sum_of(column + i + 1) * finished.factor);
+        for (int i = 0; i < kAdjacent; i += 2) {
+          words.word[i / 2] =
+              Mma::pack(sum_of(column + i) * finished.factor, sum_of(column + i + 1) * finished.factor);
         }
-        store(finished.out + channel * 2, run);
+        store(finished.out + channel * 2, words);
       });
     }
   }

@@ -1,72 +1,79 @@
-// Loads a warp's rows of q.
+// Loads a warp's rows of q into the MMAs' fragments. Channels past the head size become zeros.
 #pragma once
 
-#include "attention/packets.h"
+#include "attention/kv_format.h"
 #include "attention/warp.h"
 
 namespace fmha {
 
 namespace detail {
 
-template <class Tile>
-FMHA_DEVICE GlobalAddress query_address(const Warp<Tile>& warp, const WorkItem& work, int row) {
-  const QueryRow query = query_row(warp.params, work, warp.tile_row(row));
+template <class Traits>
+FMHA_DEVICE GlobalAddress query_address(const Warp<Traits>& warp, const WorkItem& work, int row) {
+  const QueryRow query = warp.query_of(work, row);
   return warp.params.q.template at<GlobalAddress>(work.request.first_row + query.token, query.head);
 }
 
-template <class Tile>
-FMHA_DEVICE void load_fp8_queries(typename Arch<Tile>::Queries& queries, const Warp<Tile>& warp,
+template <class Traits>
+FMHA_DEVICE void load_fp8_queries(typename MmaOf<Traits>::Queries& queries, const Warp<Traits>& warp,
                                   const WorkItem& work, GlobalAddress zeros) {
-  using A = Arch<Tile>;
+  using Mma = MmaOf<Traits>;
   FMHA_UNROLL
   for (int index = 0; index < 4; ++index) {
     Words<4> words;
     FMHA_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int word = index % 2 * 4 + i,
-                channel = A::query_channel_of(warp.lane, index / 2, word / A::kRows * 4);
-      const GlobalAddress source = query_address(warp, work, word % A::kRows) + channel;
+                channel = Mma::query_channel_of(warp.lane, index / 2, word / Mma::kRows * 4);
+      const GlobalAddress source = query_address(warp, work, word % Mma::kRows) + channel;
       words.word[i] = load<uint32_t>(channel < warp.params.q.channels ? source : zeros);
     }
     queries.set(index, words);
   }
 }
 
-template <class Tile>
-FMHA_DEVICE void load_16_bit_queries(typename Arch<Tile>::Queries& queries, const Warp<Tile>& warp,
+// Eight elements. Quantized ones fill the first two words.
+template <class Format>
+FMHA_DEVICE Words<4> load_eight(GlobalAddress address, DType stored) {
+  if (!Format::is_quantized(stored)) return load<Words<4>>(address);
+  const auto bytes = load<Words<2>>(address);
+  return {bytes.word[0], bytes.word[1], 0, 0};
+}
+
+template <class Traits>
+FMHA_DEVICE void load_16_bit_queries(typename MmaOf<Traits>::Queries& queries, const Warp<Traits>& warp,
                                      const WorkItem& work, GlobalAddress zeros) {
-  using A = Arch<Tile>;
-  constexpr int kRows = A::Scores::kRows;
-  // A lane that loads 16 channels of K at once needs two adjacent packets of q.
-  constexpr int kTogether = Tile::kOperands == Operands::direct && Tile::kTakesFp8 ? 2 : 1;
+  using Mma = MmaOf<Traits>;
+  using Format = typename Traits::QueryFormat;
+  constexpr int kRows = Mma::Scores::kRows, kAdjacent = Mma::kAdjacentQueryVecs;
   const RowsView& q = warp.params.q;
-  const DType stored = Tile::kTakesFp8 ? q.type : Tile::kType;
+  const DType stored = Format::kMayBeQuantized ? q.type : Traits::kType;
 
   GlobalAddress rows[kRows];
   FMHA_UNROLL
   for (int row = 0; row < kRows; ++row) rows[row] = query_address(warp, work, row);
   FMHA_UNROLL
-  for (int index = 0; index < A::kQueryPackets; ++index) {
-    const int run = (index / kTogether * Tile::kWarpsAlongChannels + warp.slice()) * A::kLanesPerRow +
-                    A::part_of(warp.lane);
-    const int channel = (run * kTogether + index % kTogether) * kPacketChannels;
-    Words<4> packets[kRows];
+  for (int index = 0; index < Mma::kQueryVecs; ++index) {
+    const int group = (index / kAdjacent * Traits::kWarpsD + warp.d_split()) * Mma::kLanesPerRow +
+                      Mma::lane_in_row(warp.lane);
+    const int channel = (group * kAdjacent + index % kAdjacent) * kVecElems;
+    Words<4> vecs[kRows];
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const GlobalAddress source = rows[row] + channel * element_size(stored);
-      packets[row] = widen_packet<Tile>(load_packet(channel < q.channels ? source : zeros, stored), stored);
+      const Words<4> elems = load_eight<Format>(channel < q.channels ? source : zeros, stored);
+      vecs[row] = Format::template to_operands<Traits::kType>(elems, stored);
     }
-    A::set_queries(queries, index, packets);
+    Mma::set_queries(queries, index, vecs);
   }
 }
 
 }  // namespace detail
 
-// Channels past the head size are zeros.
-template <class Tile>
-FMHA_DEVICE void load_queries(typename Arch<Tile>::Queries& queries, const Warp<Tile>& warp,
+template <class Traits>
+FMHA_DEVICE void load_queries(typename MmaOf<Traits>::Queries& queries, const Warp<Traits>& warp,
                               const WorkItem& work, GlobalAddress zeros) {
-  if constexpr (Tile::kOperands == Operands::fp8) {
+  if constexpr (is_fp8(Traits::kType)) {
     detail::load_fp8_queries(queries, warp, work, zeros);
   } else {
     detail::load_16_bit_queries(queries, warp, work, zeros);

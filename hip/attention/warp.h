@@ -1,31 +1,30 @@
-// Where a lane stands in its block's work.
+// Which rows of a work item a warp computes, and small helpers for its fragments.
 #pragma once
 
 #include "arch/arch.h"
-#include "attention/schedule.h"
+#include "attention/tile_scheduler.h"
 
 namespace fmha {
 
-// The rows of a work item that one warp computes.
-template <class Tile>
+template <class Traits>
 class Warp {
  public:
   const PrefillParams& params;
   uint32_t lane, first_row;
-  int key_share;  // which of the warps that have these rows it is
+  int n_split;  // which of the kWarpsN warps that share out these rows' keys it is
   VisibleKeys seen_by_any, seen_by_all;
 
   FMHA_DEVICE Warp(const PrefillParams& params, const WorkItem& work)
       : params(params),
-        lane(uint32_t(isa::thread_index()) % Tile::kLanes),
-        first_row(index() / (Tile::kWarpsAlongKeys * Tile::kWarpsAlongChannels) * Tile::kWarpRows),
-        key_share(Tile::kWarpsAlongKeys > 1 ? index() % Tile::kWarpsAlongKeys : 0) {
+        lane(uint32_t(isa::thread_index()) % Traits::kWarpSize),
+        first_row(index() / (Traits::kWarpsN * Traits::kWarpsD) * Traits::kWarpM),
+        n_split(Traits::kWarpsN > 1 ? index() % Traits::kWarpsN : 0) {
     const int first = query_row(params, work, first_row).token;
-    const int last = query_row(params, work, first_row + Tile::kWarpRows - 1).token;
+    const int last = query_row(params, work, first_row + Traits::kWarpM - 1).token;
     seen_by_any = first_row < work.rows
-                      ? visible_to_any<Tile::kChunkEdges>(params.window, work.request, first, last)
+                      ? visible_to_any<Traits::kChunkEdges>(params.window, work.request, first, last)
                       : VisibleKeys{};
-    seen_by_all = visible_to_all<Tile::kChunkEdges>(params.window, work.request, first, last);
+    seen_by_all = visible_to_all<Traits::kChunkEdges>(params.window, work.request, first, last);
 
     const auto words = bit_cast<WorkWords>(work);
     FMHA_UNROLL
@@ -42,33 +41,43 @@ class Warp {
     return bit_cast<WorkItem>(words);
   }
 
-  // Opaque, so that it is computed at each use and holds no register in between.
+  // `row` is one of the lane's. Opaque, so that it is computed at each use and holds no register in between.
   FMHA_DEVICE uint32_t tile_row(int row) const {
-    return first_row + Arch<Tile>::row_of(isa::opaque(lane), row);
+    return first_row + MmaOf<Traits>::row_of(isa::opaque(lane), row);
+  }
+  FMHA_DEVICE QueryRow query_of(const WorkItem& work, int row) const {
+    return query_row(params, work, tile_row(row));
   }
 
-  // Which of the warps that share out these rows' channels it is, and where its slice of the output begins.
-  static FMHA_DEVICE int slice() {
-    return uint32_t(opaque_if_crowded(isa::thread_index())) / Tile::kLanes % Tile::kWarpsAlongChannels;
-  }
-  static FMHA_DEVICE int first_channel() {
-    return slice() * (Tile::kValueHeadSize / Tile::kWarpsAlongChannels);
+  // Whether to load a step's ALiBi slopes and custom mask before the next tile's loads start. Where loads
+  // return in order, to wait for later ones would be to wait for that whole tile. Elsewhere it would only
+  // cost registers.
+  FMHA_DEVICE bool prefetches_row_inputs(uint32_t first_key) const {
+    constexpr bool kMay =
+        Traits::Arch::kLoadsReturnInOrder && (Traits::kTakesAlibi || Traits::kTakesCustomMask);
+    static_assert(!kMay || Traits::kBlockN == Traits::kStepN, "they are loaded once a tile");
+    return kMay && seen_by_any.overlaps(first_key, Traits::kStepN);
   }
 
-  // Beside a slice of the output and FP8's conversion, compilers that keep MFMA results in AGPRs have no
-  // register to hold what follows from `value` through the loop.
-  static FMHA_DEVICE int opaque_if_crowded(int value) {
-#if defined(FMHA_MFMA_RESULTS_IN_AGPRS)
-    if (Tile::kWarpsAlongChannels > 1 && Tile::kRequiredFeatures & kFp8) return isa::opaque(value);
-#endif
-    return value;
+  // Which of the kWarpsD warps that share out these rows' channels it is, and where its output begins.
+  static FMHA_DEVICE int d_split() {
+    return uint32_t(opaque_if_short_of_registers(isa::thread_index())) / Traits::kWarpSize % Traits::kWarpsD;
+  }
+  static FMHA_DEVICE int first_channel() { return d_split() * (Traits::kHeadDimV / Traits::kWarpsD); }
+
+  // A split-D kernel that always dequantizes has no register to hold what follows from `value` through the
+  // loop, if its compiler keeps the MMAs' results in AGPRs.
+  static FMHA_DEVICE int opaque_if_short_of_registers(int value) {
+    constexpr bool kIsShort =
+        Traits::Arch::kResultsInAgprs && Traits::kWarpsD > 1 && Traits::CacheFormat::kIsQuantized;
+    return kIsShort ? isa::opaque(value) : value;
   }
 
  private:
-  static FMHA_DEVICE uint32_t index() { return isa::uniform(isa::thread_index() / Tile::kLanes); }
+  static FMHA_DEVICE uint32_t index() { return isa::uniform(isa::thread_index() / Traits::kWarpSize); }
 
   static constexpr uint32_t kWorkWords = sizeof(WorkItem) / 4;
-  static_assert(kWorkWords <= Tile::kLanes);
+  static_assert(kWorkWords <= Traits::kWarpSize);
   struct WorkWords {
     int word[kWorkWords];
   };
@@ -85,7 +94,7 @@ FMHA_DEVICE void update_row(Fragment& fragment, int row, Change change) {
   }
 }
 
-// Returns `value`, computed here and now. The compiler would else put it off, and hold its operands.
+// Returns `value`, computed here and now. The compiler would otherwise put it off, and hold its operands.
 FMHA_DEVICE float pinned(float value) { return bit_cast<float>(isa::opaque(bit_cast<int>(value))); }
 
 FMHA_DEVICE uint32_t shuffle_word(uint32_t word, int source_lane) {
@@ -93,16 +102,16 @@ FMHA_DEVICE uint32_t shuffle_word(uint32_t word, int source_lane) {
 }
 
 // Multiplies each column of scores by its key's factor. Lane l passes that of the step's key l % 32.
-template <class Tile>
-FMHA_DEVICE void scale_by_key(typename Arch<Tile>::Scores& scores, float own_factor, uint32_t lane) {
-  const int first_key = isa::opaque(Arch<Tile>::key_of(lane, 0));  // or each column's would hold a register
+template <class Traits>
+FMHA_DEVICE void scale_by_key(typename MmaOf<Traits>::Scores& scores, float own_factor, uint32_t lane) {
+  using Mma = MmaOf<Traits>;
+  const int first_key = isa::opaque(Mma::key_of(lane, 0));  // or each column's would hold a register
   FMHA_UNROLL
-  for (int column = 0; column < Arch<Tile>::Scores::kColumns; ++column) {
-    const float factor = isa::shuffle(own_factor, first_key + Arch<Tile>::key_of(0, column));
+  for (int column = 0; column < Mma::Scores::kColumns; ++column) {
+    const float factor = isa::shuffle(own_factor, first_key + Mma::key_of(0, column));
     FMHA_UNROLL
-    for (int row = 0; row < Arch<Tile>::Scores::kRows; ++row) {
+    for (int row = 0; row < Mma::Scores::kRows; ++row)
       scores.set(row, column, scores.get(row, column) * factor);
-    }
   }
 }
 

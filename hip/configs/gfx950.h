@@ -1,45 +1,47 @@
 // The kernels of MI350. A request gets the first that covers it.
 #pragma once
 
-#include "configs/cdna.h"
-#include "configs/decode.h"
-#include "configs/fp8_matmul.h"
-#include "configs/sliced.h"
+#include "configs/entry.h"
+#include "kernels/decode/config.h"
+#include "kernels/fp8_matmul/config.h"
+#include "kernels/generic/config.h"
+#include "kernels/prefill/config.h"
+#include "kernels/prefill_cdna/config.h"
 
 namespace fmha {
 
-FMHA_FP8_KERNELS(gfx950_fp8_matmul_d128, e4m3fn, Fp8MatmulShape<Target::gfx950>);
-FMHA_FP8_KERNELS(gfx950_fp8_matmul_vectorized_d128, e4m3fn, Fp8MatmulShape<Target::gfx950, kVectorizedCache>);
+FMHA_FP8_KERNELS(gfx950_fp8_matmul_d128, e4m3fn, Fp8MatmulConfig<Gfx950>);
+FMHA_FP8_KERNELS(gfx950_fp8_matmul_vectorized_d128, e4m3fn, Fp8MatmulConfig<Gfx950, kVectorizedCache>);
 
-FMHA_16_BIT_KERNELS(gfx950_decode_d64, DecodeShape<Target::gfx950, 64>);
-FMHA_16_BIT_KERNELS(gfx950_decode_d128, DecodeShape<Target::gfx950, 128>);
-FMHA_16_BIT_KERNELS(gfx950_decode_d256, DecodeShape<Target::gfx950, 256>);
-FMHA_16_BIT_KERNELS(gfx950_decode_vectorized_d128, DecodeShape<Target::gfx950, 128, kVectorizedCache>);
-FMHA_16_BIT_KERNELS(gfx950_decode_fn_d64, DecodeShape<Target::gfx950, 64, 0, Fp8Flavour::fn>);
-FMHA_16_BIT_KERNELS(gfx950_decode_fn_d128, DecodeShape<Target::gfx950, 128, 0, Fp8Flavour::fn>);
-FMHA_16_BIT_KERNELS(gfx950_decode_fn_d256, DecodeShape<Target::gfx950, 256, 0, Fp8Flavour::fn>);
+FMHA_16_BIT_KERNELS(gfx950_decode_d64, DecodeConfig<Gfx950, 64>);
+FMHA_16_BIT_KERNELS(gfx950_decode_d128, DecodeConfig<Gfx950, 128>);
+FMHA_16_BIT_KERNELS(gfx950_decode_d256, DecodeConfig<Gfx950, 256>);
+FMHA_16_BIT_KERNELS(gfx950_decode_vectorized_d128, DecodeConfig<Gfx950, 128, Kv16Bit, kVectorizedCache>);
+FMHA_16_BIT_KERNELS(gfx950_decode_fn_d64, DecodeConfig<Gfx950, 64, KvFp8<DType::e4m3fn>>);
+FMHA_16_BIT_KERNELS(gfx950_decode_fn_d128, DecodeConfig<Gfx950, 128, KvFp8<DType::e4m3fn>>);
+FMHA_16_BIT_KERNELS(gfx950_decode_fn_d256, DecodeConfig<Gfx950, 256, KvFp8<DType::e4m3fn>>);
 FMHA_16_BIT_KERNELS(gfx950_decode_vectorized_fn_d128,
-                    DecodeShape<Target::gfx950, 128, kVectorizedCache, Fp8Flavour::fn>);
-FMHA_16_BIT_KERNELS(gfx950_decode_fnuz_d128, DecodeShape<Target::gfx950, 128, 0, Fp8Flavour::fnuz>);
-FMHA_16_BIT_KERNELS(gfx950_decode_e5m2_d128, DecodeShape<Target::gfx950, 128, 0, Fp8Flavour::e5m2>);
+                    DecodeConfig<Gfx950, 128, KvFp8<DType::e4m3fn>, kVectorizedCache>);
+FMHA_16_BIT_KERNELS(gfx950_decode_fnuz_d128, DecodeConfig<Gfx950, 128, KvFp8<DType::e4m3fnuz>>);
+FMHA_16_BIT_KERNELS(gfx950_decode_e5m2_d128, DecodeConfig<Gfx950, 128, KvFp8<DType::e5m2>>);
 
-FMHA_16_BIT_KERNELS(gfx950_pipelined_d64, CdnaPipelined<Target::gfx950, 64>);
-FMHA_16_BIT_KERNELS(gfx950_pipelined_d128, CdnaPipelined<Target::gfx950, 128>);
-FMHA_16_BIT_KERNELS(gfx950_pipelined_d192_128, CdnaPipelined<Target::gfx950, 192, 128>);
-FMHA_16_BIT_KERNELS(gfx950_pipelined_d256, CdnaPipelined<Target::gfx950, 256>);
-FMHA_16_BIT_KERNELS(gfx950_pipelined_fp8_d128, CdnaPipelined<Target::gfx950, 128, 128, kFp8>);
-FMHA_16_BIT_KERNELS(gfx950_pipelined_vectorized_d128,
-                    CdnaPipelined<Target::gfx950, 128, 128, kVectorizedCache>);
-FMHA_16_BIT_KERNELS(gfx950_pipelined_vectorized_fp8_d128,
-                    CdnaPipelined<Target::gfx950, 128, 128, kVectorizedCache | kFp8>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m256_d64, CdnaPrefillConfig<Gfx950, 64>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m256_d128, CdnaPrefillConfig<Gfx950, 128>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m256_d192_128, CdnaPrefillConfig<Gfx950, 192, 128>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_pipelined_d256, CdnaPrefillConfig<Gfx950, 256>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m256_fp8_d128, CdnaPrefillConfig<Gfx950, 128, 128, KvE4m3>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m256_vectorized_d128,
+                    CdnaPrefillConfig<Gfx950, 128, 128, Kv16Bit, kVectorizedCache>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m256_vectorized_fp8_d128,
+                    CdnaPrefillConfig<Gfx950, 128, 128, KvE4m3, kVectorizedCache>);
 
-FMHA_16_BIT_KERNELS(gfx950_small_d64, Invariant<CdnaSmall<Target::gfx950, 64>>);
-FMHA_16_BIT_KERNELS(gfx950_small_d128, Invariant<CdnaSmall<Target::gfx950, 128>>);
-FMHA_16_BIT_KERNELS(gfx950_small_d256, Invariant<CdnaSmall<Target::gfx950, 256>>);
-FMHA_16_BIT_KERNELS(gfx950_general_d64, General<CdnaSmall<Target::gfx950, 64>>);
-FMHA_16_BIT_KERNELS(gfx950_general_d128, General<CdnaSmall<Target::gfx950, 128>>);
-FMHA_16_BIT_KERNELS(gfx950_general_d256, General<CdnaSmall<Target::gfx950, 256>>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_d64, PrefillConfig<Gfx950, 64>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_d128, PrefillConfig<Gfx950, 128>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_d256, PrefillConfig<Gfx950, 256>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_fallback_d64, FallbackPrefillConfig<Gfx950, 64>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_fallback_d128, FallbackPrefillConfig<Gfx950, 128>);
+FMHA_16_BIT_KERNELS(gfx950_prefill_m128_fallback_d256, FallbackPrefillConfig<Gfx950, 256>);
 
-FMHA_SLICED_KERNELS(gfx950, Target::gfx950);
+FMHA_MLA_AND_GENERIC_KERNELS(gfx950, Gfx950);
 
 }  // namespace fmha

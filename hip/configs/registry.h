@@ -1,11 +1,9 @@
 // Every attention kernel, in order of preference. Selection, the instances, the emulator's build, the test
-// of each kernel and the report all come from this list; Python reads it through kernel_registry.py.
+// of each kernel and the report all come from this list; Python reads it through registry.py.
 #pragma once
 
 #include <array>
 #include <utility>
-
-#include "arch/tile_shape.h"
 
 // clang-format off
 #include "configs/gfx942.h"
@@ -20,44 +18,47 @@ namespace fmha {
 struct KernelInfo {
   const char* name;
   Target architecture;
-  bool uses_wgmma;
+  bool uses_wgmma, needs_optional_fp8_mma;
   DType output_type;
-  int head_size, value_head_size;
+  unsigned query_dtypes, cache_dtypes;  // a bit for each
+  int head_dim, head_dim_v;
   uint32_t min_rows, max_rows;
   unsigned features, required_features;
-  Fp8Flavour fp8_flavour;
-  int rows, keys, blocks_per_sm;
+  int block_m, block_n, blocks_per_sm, smem_bytes;
   bool persistent;
 };
 
-template <class Tile>
-constexpr KernelInfo info_of() {
-  return {Tile::kName,
-          Tile::kArchitecture,
-          Tile::kUsesWgmma,
-          Tile::kOutputType,
-          Tile::kHeadSize,
-          Tile::kValueHeadSize,
-          Tile::kMinRows,
-          Tile::kMaxRows,
-          Tile::kFeatures,
-          Tile::kRequiredFeatures,
-          Tile::kFp8Flavour,
-          Tile::kRows,
-          Tile::kKeys * Tile::kWarpsAlongKeys,
-          Tile::kBlocksPerSm,
-          Tile::kPersistent};
+template <class Shape>
+constexpr KernelInfo kernel_info() {
+  return {Shape::kName,
+          Shape::Arch::kTarget,
+          Shape::kUsesWgmma,
+          Shape::kNeedsOptionalFp8Mma,
+          Shape::kOutputType,
+          Shape::QueryFormat::kDTypes,
+          Shape::CacheFormat::kDTypes,
+          Shape::kHeadDim,
+          Shape::kHeadDimV,
+          Shape::kMinRows,
+          Shape::kMaxRows,
+          Shape::kFeatures,
+          Shape::kRequiredFeatures,
+          Shape::kBlockM,
+          Shape::kBlockN * Shape::kWarpsN,
+          Shape::kBlocksPerSm,
+          Shape::kSmemBytes,
+          Shape::kPersistent};
 }
 
 template <int kIndex>
-using RegisteredShape = TileShape<typename RegistryEntry<kIndex>::Type>;
+using RegisteredShape = KernelShape<typename RegistryEntry<kIndex>::Type>;
 using RegistryIndices = std::make_integer_sequence<int, __COUNTER__ - kFirstEntryCounter>;
 
 template <int... kIndices>
-constexpr std::array<KernelInfo, sizeof...(kIndices)> infos_of(std::integer_sequence<int, kIndices...>) {
-  return {info_of<RegisteredShape<kIndices>>()...};
+constexpr std::array<KernelInfo, sizeof...(kIndices)> kernel_infos(std::integer_sequence<int, kIndices...>) {
+  return {kernel_info<RegisteredShape<kIndices>>()...};
 }
 
-inline constexpr auto kRegistry = infos_of(RegistryIndices());
+inline constexpr auto kRegistry = kernel_infos(RegistryIndices());
 
 }  // namespace fmha

@@ -1,14 +1,10 @@
-// append_kv for a run of channels of one row and head; every back end spreads these over its threads.
+// append_kv for some adjacent channels of one row and head; every back end spreads these over its threads.
 #pragma once
 
-#include "core/element_runs.h"
-#include "core/params.h"
+#include "core/element_vector.h"
+#include "core/paged_kv.h"
 
 namespace fmha {
-
-FMHA_INLINE bool slot_in_pool(const PagedCache& cache, int64_t slot) {
-  return slot >= 0 && slot / cache.page_size.value() < cache.pages;
-}
 
 namespace detail {
 
@@ -28,19 +24,19 @@ FMHA_DEVICE void append_channels(const RowsView& source, const CacheView& cache,
   const Address destination = Address(cache.data) + cache.slot_offset(slot.page, slot.token, head);
   const bool converts = descale.data || source.type != cache.type;
   const float divisor = descale.data ? descale.of_slot<Address>(slot.page, slot.token, head) : 1.0f;
-  for (int channel = begin; channel < smaller(end, cache.channels); channel += ElementRun::kCount) {
-    auto run =
-        ElementRun::load_from(source.at<Address>(row, head, channel), source.type, source.is_aligned());
+  for (int channel = begin; channel < smaller(end, cache.channels); channel += ElementVector::kCount) {
+    auto elements =
+        ElementVector::load_from(source.at<Address>(row, head, channel), source.type, source.is_aligned());
     if (converts) {
       FMHA_UNROLL
-      for (uint32_t& bits : run.bits)
-        bits = narrow(scaled(widen(bits, source.type), divisor), cache.type, Overflow::saturate);
+      for (uint32_t& bits : elements.bits)
+        bits = from_float(scaled(to_float(bits, source.type), divisor), cache.type, Overflow::saturate);
     }
     const Address first = destination + cache.channel_offset(channel);
     if (cache.token_shift > 0) {  // a vectorized V
-      run.store_apart(first, cache.type, cache.channel_stride);
+      elements.store_apart(first, cache.type, cache.channel_stride);
     } else {
-      run.store_whole(first, cache.type, cache.channel_offset(4));
+      elements.store_whole(first, cache.type, cache.channel_offset(4));
     }
   }
 }

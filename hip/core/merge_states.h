@@ -1,20 +1,20 @@
-// merge_states for a run of channels of one row and head; every back end spreads these over its threads.
+// merge_states for some adjacent channels of one row and head; every back end spreads these over its threads.
 #pragma once
 
 #include "core/compensated_sum.h"
-#include "core/element_runs.h"
+#include "core/element_vector.h"
 #include "core/params.h"
 
 namespace fmha {
 
-// Joins channels [begin, begin + kChannels), as far as there are any. The run at 0 also writes lse.
+// Joins channels [begin, begin + kChannels), as far as there are any. The call for channel 0 also writes lse.
 template <class Address, int kChannels>
 FMHA_DEVICE void merge_state_channels(const MergeParams& params, int row, int head, int begin) {
   const Address lses = params.lses.at<Address>(row, head);
   const DType type = params.out.type;
-  constexpr int kRun = ElementRun::kCount;
-  static_assert(kChannels % kRun == 0);
-  const int count = params.out.channels - begin, run_bytes = kRun * element_size(type);
+  constexpr int kCount = ElementVector::kCount;
+  static_assert(kChannels % kCount == 0);
+  const int count = params.out.channels - begin, vector_bytes = kCount * element_size(type);
   const bool loads_whole = params.outs.is_aligned(params.outs_part_stride);
 
   // flash-attn marks an empty part with +inf.
@@ -34,27 +34,27 @@ FMHA_DEVICE void merge_state_channels(const MergeParams& params, int row, int he
     const Address values = params.outs.at<Address>(row, head, begin) + part * params.outs_part_stride;
     weights.add(weight);
     FMHA_UNROLL
-    for (int first = 0; first < kChannels; first += kRun) {
+    for (int first = 0; first < kChannels; first += kCount) {
       const int left = count - first;
-      const auto run =
-          ElementRun::load_from(values + first / kRun * run_bytes, type, loads_whole && left >= kRun, left);
+      const auto elements = ElementVector::load_from(values + first / kCount * vector_bytes, type,
+                                                     loads_whole && left >= kCount, left);
       FMHA_UNROLL
-      for (int i = 0; i < kRun; ++i) weighted[first + i].add(weight * widen(run.bits[i], type));
+      for (int i = 0; i < kCount; ++i) weighted[first + i].add(weight * to_float(elements.bits[i], type));
     }
   }
 
   const float sum = weights.value();
   FMHA_UNROLL
-  for (int first = 0; first < kChannels; first += kRun) {
-    ElementRun run;
+  for (int first = 0; first < kChannels; first += kCount) {
+    ElementVector elements;
     FMHA_UNROLL
-    for (int i = 0; i < kRun; ++i)
-      run.bits[i] = narrow(sum == 0.0f ? 0.0f : weighted[first + i].value() / sum, type);
+    for (int i = 0; i < kCount; ++i)
+      elements.bits[i] = from_float(sum == 0.0f ? 0.0f : weighted[first + i].value() / sum, type);
     const Address out = params.out.at<Address>(row, head, begin + first);
-    if (params.out.is_aligned() && count - first >= kRun) {
-      run.store_whole(out, type);
+    if (params.out.is_aligned() && count - first >= kCount) {
+      elements.store_whole(out, type);
     } else {
-      run.store_apart(out, type, element_size(type), count - first);
+      elements.store_apart(out, type, element_size(type), count - first);
     }
   }
   if (begin == 0) store(params.lse.at<Address>(row, head), max + FMHA_MATH(logf)(sum));

@@ -17,58 +17,58 @@ FMHA_INLINE constexpr bool is_fp8(DType type) { return type >= DType::e4m3fn; }
 FMHA_INLINE constexpr int element_size(DType type) { return type == DType::f32 ? 4 : is_fp8(type) ? 1 : 2; }
 
 // A format narrower than fp32: a sign bit, then exponent and mantissa. Codes leave the sign out.
-struct NarrowFormat {
+struct FloatFormat {
   int sign_shift, mantissa_bits, bias;
   uint32_t largest_code, nan_code;
 };
 
-FMHA_INLINE constexpr NarrowFormat narrow_format(DType type) {
-  return type == DType::f16      ? NarrowFormat{15, 10, 15, 0x7BFF, 0x7E00}
-         : type == DType::bf16   ? NarrowFormat{15, 7, 127, 0x7F7F, 0x7FC0}
-         : type == DType::e5m2   ? NarrowFormat{7, 2, 15, 0x7B, 0x7F}
-         : type == DType::e4m3fn ? NarrowFormat{7, 3, 7, 0x7E, 0x7F}
-                                 : NarrowFormat{7, 3, 8, 0x7F, 0x80};
+FMHA_INLINE constexpr FloatFormat float_format(DType type) {
+  return type == DType::f16      ? FloatFormat{15, 10, 15, 0x7BFF, 0x7E00}
+         : type == DType::bf16   ? FloatFormat{15, 7, 127, 0x7F7F, 0x7FC0}
+         : type == DType::e5m2   ? FloatFormat{7, 2, 15, 0x7B, 0x7F}
+         : type == DType::e4m3fn ? FloatFormat{7, 3, 7, 0x7E, 0x7F}
+                                 : FloatFormat{7, 3, 8, 0x7F, 0x80};
 }
 
 FMHA_INLINE float power_of_two(int exponent) { return bit_cast<float>(uint32_t(127 + exponent) << 23); }
 
 // Moves the fields into fp32's places and corrects the bias by a product, which is exact for
 // subnormals too. It knows nothing of NaN or infinity.
-FMHA_INLINE float widen_finite(uint32_t bits, NarrowFormat format) {
+FMHA_INLINE float finite_to_float(uint32_t bits, FloatFormat format) {
   const uint32_t code = bits & ((1u << format.sign_shift) - 1);
   const uint32_t moved = (bits >> format.sign_shift << 31) | code << (23 - format.mantissa_bits);
   return bit_cast<float>(moved) * power_of_two(127 - format.bias);
 }
 
-FMHA_INLINE float widen_f16(uint32_t bits) {
+FMHA_INLINE float f16_to_float(uint32_t bits) {
   if ((bits & 0x7C00) == 0x7C00) return bit_cast<float>(bits >> 15 << 31 | 0x7F800000 | (bits & 0x3FF) << 13);
-  return widen_finite(bits, narrow_format(DType::f16));
+  return finite_to_float(bits, float_format(DType::f16));
 }
 
-FMHA_INLINE float widen_fp8(uint32_t byte, DType type) {
-  if (type == DType::e5m2) return widen_f16(byte << 8);  // it is the high byte of an fp16
+FMHA_INLINE float fp8_to_float(uint32_t byte, DType type) {
+  if (type == DType::e5m2) return f16_to_float(byte << 8);  // it is the high byte of an fp16
   const bool fnuz = type == DType::e4m3fnuz;
   const bool is_nan = (byte & (fnuz ? 0xFF : 0x7F)) == (fnuz ? 0x80u : 0x7Fu);
-  return is_nan ? quiet_nan() : widen_finite(byte, NarrowFormat{7, 3, fnuz ? 8 : 7, 0, 0});
+  return is_nan ? quiet_nan() : finite_to_float(byte, FloatFormat{7, 3, fnuz ? 8 : 7, 0, 0});
 }
 
-FMHA_INLINE float widen(uint32_t bits, DType type) {
+FMHA_INLINE float to_float(uint32_t bits, DType type) {
   if (type == DType::f32) return bit_cast<float>(bits);
   if (type == DType::bf16) return bit_cast<float>(bits << 16);
-  return is_fp8(type) ? widen_fp8(bits, type) : widen_f16(bits);
+  return is_fp8(type) ? fp8_to_float(bits, type) : f16_to_float(bits);
 }
 
 enum class Overflow { to_infinity, saturate };
 
 // Rounds to nearest even. FP8 saturates whatever `overflow` says: E4M3 has no infinity.
-FMHA_INLINE uint32_t narrow(float value, DType type, Overflow overflow = Overflow::to_infinity) {
+FMHA_INLINE uint32_t from_float(float value, DType type, Overflow overflow = Overflow::to_infinity) {
   const uint32_t bits = bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7FFFFFFF;
   const uint32_t sign = bits >> 31;
   const bool saturate = overflow == Overflow::saturate || is_fp8(type);
   if (type == DType::f32) return saturate && magnitude == 0x7F800000 ? bits - 1 : bits;
 
-  const NarrowFormat format = narrow_format(type);
+  const FloatFormat format = float_format(type);
   if (magnitude > 0x7F800000) return format.nan_code;
   const int dropped = 23 - format.mantissa_bits;
   const uint32_t rebias = uint32_t(127 - format.bias) << 23;

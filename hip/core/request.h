@@ -16,7 +16,7 @@ enum class Fault {
   last_page_len,
   length_range,
   table_too_short,
-  mask_too_short,
+  mask_length,
   q_offset
 };
 
@@ -99,9 +99,10 @@ FMHA_DEVICE Request read_request(const PrefillParams& params, int index) {
 
   if (batch.mask_indptr.present && request.q_len > 0 && kv_len > 0) {
     const int64_t begin = batch.mask_indptr.at<Address>(index);
-    const int64_t end = smaller(batch.mask_indptr.at<Address>(index + 1), batch.mask_entries);
-    if (begin < 0 || begin > end || end - begin < request.q_len * kv_len) {
-      return with_fault(request, Fault::mask_too_short, kv_len);
+    const int64_t end = batch.mask_indptr.at<Address>(index + 1);
+    // A longer one would be misread: its rows are most likely padded, to the page or to the longest request.
+    if (begin < 0 || begin > end || end > batch.mask_entries || end - begin != request.q_len * kv_len) {
+      return with_fault(request, Fault::mask_length, kv_len);
     }
     request.mask_start = begin;
   }

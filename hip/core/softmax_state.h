@@ -10,8 +10,8 @@ struct SoftmaxState {
   float max, sum;
 };
 
-// What to subtract from scores. While a row has seen no key, -inf - -inf would give NaN.
-FMHA_INLINE float exponent_origin(float max) { return max == -kInfinity ? 0.0f : max; }
+// The maximum to subtract from scores. While a row has seen no key, -inf - -inf would give NaN.
+FMHA_INLINE float safe_row_max(float max) { return max == -kInfinity ? 0.0f : max; }
 
 struct RowResult {
   float normalizer;  // multiplies the weighted sum of V

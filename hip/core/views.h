@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-// An index as loaded. Looking at a value makes a GPU wait for it, so look-ahead keeps this form.
+// An index as loaded. Looking at a value makes a GPU wait for it, so a prefetch keeps this form.
 struct RawIndex {
   uint32_t low, high;
 };
@@ -62,8 +62,8 @@ struct HeadsView {
   }
 };
 
-// Every cache layout. In the vectorized one, runs of 2^shift channels (K) or tokens (V) are
-// adjacent and the stride steps from run to run; in the others both shifts are 0.
+// Every cache layout. In the vectorized one, 2^shift channels (K) or tokens (V) make a
+// 16-byte vector, and the stride steps from vector to vector; in the others both shifts are 0.
 struct CacheView {
   void* data;
   int64_t page_stride, token_stride, head_stride, channel_stride;
@@ -74,11 +74,11 @@ struct CacheView {
   FMHA_INLINE bool is_linear() const { return token_shift == 0 && channel_shift == 0; }
 
   FMHA_INLINE int64_t token_offset(uint32_t token) const {
-    return run_offset(token, token_shift, token_stride);
+    return vector_offset(token, token_shift, token_stride);
   }
 
   FMHA_INLINE int64_t channel_offset(uint32_t channel) const {
-    return run_offset(channel, channel_shift, channel_stride);
+    return vector_offset(channel, channel_shift, channel_stride);
   }
 
   FMHA_INLINE int64_t slot_offset(int64_t page, uint32_t token, int64_t head) const {
@@ -86,7 +86,7 @@ struct CacheView {
   }
 
  private:
-  FMHA_INLINE int64_t run_offset(uint32_t index, int shift, int64_t stride) const {
+  FMHA_INLINE int64_t vector_offset(uint32_t index, int shift, int64_t stride) const {
     return (index >> shift) * stride + (index & ((1u << shift) - 1)) * element_size(type);
   }
 };
@@ -95,7 +95,7 @@ struct CacheView {
 struct DescaleView {
   const void* data;  // null means 1
   int64_t request_stride, page_stride, token_stride, head_stride;
-  bool per_slot;  // per page or per token
+  bool per_slot;  // applied key by key: it is per page or per token, or the call is `batch_invariant`
 
   // The factor that all keys of a request share; 1 if it is per slot.
   template <class Address>
@@ -104,9 +104,11 @@ struct DescaleView {
     return load<float>(Address(data) + (request * request_stride + head * head_stride));
   }
 
+  // Only a `batch_invariant` call needs to name the request.
   template <class Address>
-  FMHA_DEVICE float of_slot(int64_t page, int64_t token, int64_t head) const {
-    return load<float>(Address(data) + (page * page_stride + token * token_stride + head * head_stride));
+  FMHA_DEVICE float of_slot(int64_t page, int64_t token, int64_t head, int64_t request = 0) const {
+    return load<float>(Address(data) + (page * page_stride + token * token_stride + head * head_stride +
+                                        request * request_stride));
   }
 };
 

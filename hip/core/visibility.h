@@ -49,6 +49,27 @@ struct VisibleKeys {
   }
 };
 
+// The keys that a window and some spans show. They lie in `hull`, and none but sinks lies in `gap`. Skipping
+// the gap keeps a long prompt's cost linear where every row sees both its window and a prefix.
+struct SpannedKeys {
+  VisibleKeys hull;
+  KeyRange gap;
+
+  // Keeps the longest gap that is left or made.
+  FMHA_INLINE void add(KeyRange span) {
+    if (span.is_empty()) return;
+    gap = longer({gap.begin, smaller(gap.end, span.begin)}, {larger(gap.begin, span.end), gap.end});
+    if (hull.begin < hull.end)
+      gap = longer(gap, {smaller(span.end, hull.end), larger(span.begin, hull.begin)});
+    hull = hull.reaching(span);
+  }
+
+ private:
+  static FMHA_INLINE KeyRange longer(KeyRange a, KeyRange b) {
+    return int32_t(a.end - a.begin) >= int32_t(b.end - b.begin) ? a : b;
+  }
+};
+
 // Those that a kernel looks for, since each costs it registers or time. A causal row stops before its chunk
 // ends.
 enum class ChunkEdges { none, starts, both };
@@ -94,25 +115,29 @@ FMHA_INLINE VisibleKeys live_keys(const Window& window, const Request& request) 
   return request.q_len > 0 ? visible_to_any(window, request, 0, request.q_len - 1) : VisibleKeys{};
 }
 
-// Numbers the aligned tiles that hold a visible key, leaving out those between sinks and window.
+// Numbers the aligned tiles that hold a visible key, leaving out those between sinks and window, and in
+// `gap`.
 class KeyTiles {
  public:
-  FMHA_INLINE KeyTiles(VisibleKeys keys, uint32_t tile_keys)
+  FMHA_INLINE KeyTiles(VisibleKeys keys, uint32_t tile_keys, KeyRange gap = {})
       : tile_keys_(tile_keys), sink_tiles_(ceil_div(keys.sink_end, tile_keys)) {
     const uint32_t end = ceil_div(keys.end, tile_keys);
     const uint32_t first = keys.begin < keys.end ? larger(keys.begin / tile_keys, sink_tiles_) : end;
     skipped_ = first - sink_tiles_;
-    count_ = end - skipped_;
+    gap_first_ = larger(ceil_div(gap.begin, tile_keys), first);
+    gap_tiles_ = gap.is_empty() ? 0 : larger(gap.end / tile_keys, gap_first_) - gap_first_;
+    count_ = end - skipped_ - gap_tiles_;
   }
 
   FMHA_INLINE uint32_t count() const { return count_; }
 
   FMHA_INLINE uint32_t first_key(uint32_t tile) const {
-    return (tile < sink_tiles_ ? tile : tile + skipped_) * tile_keys_;
+    const uint32_t index = tile < sink_tiles_ ? tile : tile + skipped_;
+    return (index < gap_first_ ? index : index + gap_tiles_) * tile_keys_;
   }
 
  private:
-  uint32_t tile_keys_, sink_tiles_, skipped_, count_;
+  uint32_t tile_keys_, sink_tiles_, skipped_, gap_first_, gap_tiles_, count_;
 };
 
 }  // namespace fmha

@@ -22,7 +22,7 @@ template <class Kernel>
 __global__ __attribute__((amdgpu_flat_work_group_size(Kernel::kThreads, Kernel::kThreads),
                           amdgpu_waves_per_eu(Kernel::kThreads* Kernel::kBlocksPerSm / 256))) void
 entry(typename Kernel::Arguments, uint32_t first_block) {
-  __shared__ Words<4> shared[larger(Kernel::kSharedBytes / 16, 1)];
+  __shared__ Words<4> shared[larger(Kernel::kSmemBytes / 16, 1)];
   // Read in place, each field is loaded where it is needed. The parameter would be loaded whole at
   // the start, which overflows the scalar registers.
   const auto* arguments = (const typename Kernel::Arguments*)__builtin_amdgcn_kernarg_segment_ptr();
@@ -47,7 +47,7 @@ Device query_device(int index) {
   };
   char name[256] = {};
   require_success(hipDeviceGetName(name, sizeof(name) - 1, index), "query the GPU");
-  Device device{name, "", std::nullopt, attribute(hipDeviceAttributeMultiprocessorCount), false};
+  Device device{name, "", std::nullopt, attribute(hipDeviceAttributeMultiprocessorCount), 0};
 
   const int version = 10 * attribute(hipDeviceAttributeComputeCapabilityMajor) +
                       attribute(hipDeviceAttributeComputeCapabilityMinor);
@@ -56,6 +56,7 @@ Device query_device(int index) {
   // Some HIP releases abort, and do not return an error, when asked for code that is not there.
   if (std::string(FMHA_BUILT_TARGETS).find(device.architecture) != std::string::npos) {
     device.target = version == 94 ? Target::gfx942 : Target::gfx950;
+    device.shared_bytes_per_sm = info_of(*device.target).smem_bytes_per_sm;
   }
   return device;
 }

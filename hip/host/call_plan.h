@@ -51,6 +51,13 @@ inline int64_t most_tiles(const PrefillParams& params, const Schedule& schedule)
   return smaller((rows + requests * (tile_rows - 1)) / tile_rows, a_token_each);
 }
 
+// The blocks that the device holds at once. A kernel's registers leave room for `blocks_per_sm`, but its
+// shared memory may not.
+inline int64_t resident_blocks(const KernelInfo& kernel, const Device& device) {
+  const int block_bytes = kernel.smem_bytes + info_of(*device.target).reserved_smem_bytes;
+  return device.compute_units * clamped(device.shared_bytes_per_sm / block_bytes, 1, kernel.blocks_per_sm);
+}
+
 // A device runs a grid in rounds of `resident` blocks, and waits for the last round however empty that is.
 // This finds the fewest rounds that like requests, each cut into as many splits as fit, fill well enough. It
 // takes eleven at the most, for blocks that are just over five rounds and are each cut in two.
@@ -73,30 +80,30 @@ inline uint32_t most_splits(const PrefillParams& params, const Schedule& schedul
 
 // A token's list is its own, so a tile then has a whole share of one token's heads.
 inline uint32_t rows_of_a_tile(const PrefillParams& params, const KernelInfo& kernel) {
-  uint32_t rows = kernel.rows;
+  uint32_t rows = kernel.block_m;
   while (params.key_lists.blocks.present && params.group.value() % rows != 0) --rows;
   return rows;
 }
 
 inline KernelPlan plan_kernel(const PrefillParams& params, const Device& device, Choice choice) {
   const KernelInfo& kernel = *choice.kernel;
-  const bool decodes = kernel.max_rows <= uint32_t(kernel.rows);
+  const bool decodes = kernel.max_rows <= uint32_t(kernel.block_m);
   const bool listed = params.key_lists.blocks.present;
   // Below this many keys, writing and joining a partial result costs more than splitting gains.
-  const uint32_t worthwhile_keys = decodes && kernel.value_head_size <= 256 ? larger(kernel.keys, 128) : 256;
+  const uint32_t worthwhile_keys = decodes && kernel.head_dim_v <= 256 ? larger(kernel.block_n, 128) : 256;
 
   Schedule schedule{};
   schedule.min_rows = choice.min_rows;
   schedule.max_rows = choice.max_rows;
   schedule.tile_rows = rows_of_a_tile(params, kernel);
   schedule.partial_rows = uint32_t(smaller<int64_t>(schedule.tile_rows, all_packed_rows(params)));
-  schedule.min_split_keys = params.num_splits > 0 ? kernel.keys : worthwhile_keys;
+  schedule.min_split_keys = params.num_splits > 0 ? kernel.block_n : worthwhile_keys;
   schedule.max_splits = most_splits(params, schedule);
 
   // A partial tile for each block of a few rounds, so scratch never grows with the batch. Only the tiles of
   // decode are all alike, and small enough for more than one round.
   const int64_t tiles = most_tiles(params, schedule), heads = params.cache.heads;
-  const int64_t resident = device.compute_units * kernel.blocks_per_sm;
+  const int64_t resident = resident_blocks(kernel, device);
   const int64_t like_tiles = listed ? tiles : most_requests(params, schedule);
   const int64_t rounds =
       decodes && tiles > 0 ? rounds_to_fill(like_tiles * heads, resident, schedule.max_splits) : 1;
@@ -114,8 +121,8 @@ inline CallPlan plan_call(const PrefillParams& params, const Device& device) {
   CallPlan plan;
   for (const Choice& choice : choose_kernels(params, device)) {
     KernelPlan each = detail::plan_kernel(params, device, choice);
-    const uint32_t resident_blocks = device.compute_units * each.kernel->blocks_per_sm;
-    if (each.kernel->persistent) each.blocks = smaller(each.blocks, resident_blocks);
+    if (each.kernel->persistent)
+      each.blocks = smaller<int64_t>(each.blocks, detail::resident_blocks(*each.kernel, device));
     if (each.blocks > 0) plan.attention.push_back(each);
     plan.combine_blocks += each.schedule.partial_tiles * params.cache.heads;
   }

@@ -5,20 +5,20 @@
 #include <optional>
 #include <string>
 
-#include "isa/target.h"
+#include "arch/targets.h"
 
 namespace fmha {
-
-// The wgmma kernels are not the default until they have passed ci/gpu on hardware.
-constexpr bool kUsesWgmmaByDefault = false;
 
 struct Device {
   std::string name;
   std::string architecture;      // as a build names it; empty if fmha does not support it
   std::optional<Target> target;  // absent if this build has no kernels that run on it
   int compute_units;
-  bool uses_wgmma;
+  int shared_bytes_per_sm;
   bool has_fp8_mma_sync = false;
+  bool allows_wgmma = true;  // FMHA_WGMMA=0 clears it
+
+  bool uses_wgmma() const { return target == Target::sm_90a && allows_wgmma; }
 };
 
 inline std::string explain_uncovered(const Device& device, const std::string& built_targets,

@@ -1,7 +1,6 @@
-// Compiles one kernel of the registry. The build writes a source file for each; see kernel_registry.py.
+// Compiles one kernel of the registry. The build writes a source file for each; see configs/registry.py.
 #pragma once
 
-#include "configs/registry.h"
 #include "host/dispatch.h"
 #include "kernels/attention.h"
 
@@ -10,7 +9,7 @@ namespace fmha {
 template <class Config>
 struct Instance {
   static void launch(uint32_t blocks, const AttentionArguments& arguments, Stream stream) {
-    launch_blocks<attention<Config>>(blocks, arguments, stream, TileShape<Config>::kSharedBytes);
+    launch_blocks<attention<Config>>(blocks, arguments, stream, KernelShape<Config>::kSmemBytes);
   }
 
   static inline const bool kAdded = add_launcher(Config::kName, launch);

@@ -51,11 +51,8 @@ Device covered_device(int index) {
 }
 
 std::string describe(const Device& device) {
-  constexpr const char* kKernels[] = {"the gfx942 kernels (MFMA 32x32x8)",
-                                      "the gfx950 kernels (MFMA 32x32x16)", "the mma.sync kernels",
-                                      "the mma.sync kernels"};
-  return std::string(kKernels[int(*device.target)]) + (device.uses_wgmma ? " and the wgmma kernel" : "") +
-         " on " + device.name;
+  return std::string(info_of(*device.target).description) +
+         (device.uses_wgmma() ? " and the wgmma kernels" : "") + " on " + device.name;
 }
 
 bool is_capturing(Stream stream) { return runtime::is_capturing(stream); }

@@ -44,7 +44,7 @@ Device query_device(int index) {
   cudaDeviceProp properties;
   require_success(cudaGetDeviceProperties(&properties, index), "query the GPU");
   Device device{properties.name, "", std::nullopt, properties.multiProcessorCount,
-                /*uses_wgmma=*/false};
+                int(properties.sharedMemPerMultiprocessor)};
   if (properties.major < 8) return device;
   device.architecture = std::to_string(properties.major) + "." + std::to_string(properties.minor);
 
@@ -61,7 +61,6 @@ Device query_device(int index) {
   device.target = hopper ? Target::sm_90a : Target::sm_80;
   // By the code that the GPU runs, which may have been built for an older one.
   device.has_fp8_mma_sync = attributes.ptxVersion == 89 || attributes.ptxVersion >= 120;
-  device.uses_wgmma = hopper && kUsesWgmmaByDefault;
   return device;
 }
 

@@ -1,6 +1,6 @@
 // The vendor's runtime: which GPU this is, and launching a kernel on it.
 //
-// A kernel is a class with `Arguments`, `kThreads`, `kBlocksPerSm`, `kSharedBytes` and a device function
+// A kernel is a class with `Arguments`, `kThreads`, `kBlocksPerSm`, `kSmemBytes` and a device function
 // `run(arguments, block, shared)`. It is named in lower case, as a profiler and fmha.explain show it.
 #pragma once
 

@@ -26,42 +26,40 @@ namespace detail {
 inline unsigned features_of(const PrefillParams& params) {
   const PagedCache& cache = params.cache;
   const auto flag = [](bool wanted, Feature feature) { return wanted ? feature : 0u; };
-  return flag(is_fp8(cache.k.type), kFp8) | flag(!cache.k.is_linear(), kVectorizedCache) |
+  return flag(!cache.k.is_linear(), kVectorizedCache) |
          flag(cache.k_descale.per_slot || cache.v_descale.per_slot, kSlotDescales) |
          flag(params.soft_cap > 0, kSoftCap) | flag(params.alibi_slopes.data, kAlibi) |
          flag(params.batch.mask_indptr.present, kCustomMask) | flag(params.batch_invariant, kBatchInvariant) |
          flag(params.fp8_matmul && params.q.type == cache.k.type, kFp8Matmul) |
-         flag(cache.k.type == DType::e5m2 || params.q.type == DType::e5m2, kE5m2) |
+
          flag(params.window.chunks.size() > 0, kChunks) |
          flag(params.window.chunks.size() > 0 && params.window.right > 0, kChunkEnds) |
          flag(params.key_spans.firsts.present, kKeySpans) | flag(params.key_lists.blocks.present, kKeyLists) |
          flag(cache.v_inside_k, kValuesInsideKeys);
 }
 
-// The rows aside.
+// Whether it takes the call, for requests of some length.
 inline bool covers(const KernelInfo& kernel, const PrefillParams& params, unsigned features,
                    const Device& device) {
   const PagedCache& cache = params.cache;
-  const Fp8Flavour flavour = cache.k.type == DType::e4m3fn ? Fp8Flavour::fn
-                             : cache.k.type == DType::e5m2 ? Fp8Flavour::e5m2
-                                                           : Fp8Flavour::fnuz;
   return runs_on(kernel.architecture, *device.target) && kernel.output_type == params.out.type &&
-         kernel.head_size >= cache.k.channels && kernel.value_head_size >= cache.v.channels &&
-         (device.uses_wgmma || !kernel.uses_wgmma) &&
-         (device.has_fp8_mma_sync || !needs_fp8_mma_sync(kernel.architecture, kernel.features)) &&
+         kernel.head_dim >= cache.k.channels && kernel.head_dim_v >= cache.v.channels &&
+         (device.allows_wgmma || !kernel.uses_wgmma) &&
+         (device.has_fp8_mma_sync || !kernel.needs_optional_fp8_mma) &&
          (features & ~(kernel.features | kPermissions)) == 0 && (kernel.required_features & ~features) == 0 &&
-         (kernel.fp8_flavour == Fp8Flavour::either || kernel.fp8_flavour == flavour);
+         kernel.query_dtypes & bit_of(params.q.type) && kernel.cache_dtypes & bit_of(cache.k.type);
 }
 
 [[noreturn]] inline void raise_uncovered(const PrefillParams& params, const Device& device, uint32_t rows) {
   std::string call = "head sizes " + std::to_string(params.cache.k.channels) + " and " +
                      std::to_string(params.cache.v.channels) +
-                     (params.out.type == DType::f16 ? " in float16" : " in bfloat16");
+                     (params.out.type == DType::f16 ? " in float16" : " in bfloat16") +
+                     (is_fp8(params.cache.k.type) ? ", fp8" : "");
   for (unsigned bit = 0; features_of(params) >> bit; ++bit) {
     if (features_of(params) >> bit & 1) call += std::string(", ") + kFeatureNames[bit];
   }
-  throw std::runtime_error("fmha: no kernel of " + std::string(kTargetNames[int(*device.target)]) +
-                           " covers " + call + ", for a request of " + std::to_string(rows) + " packed rows");
+  throw std::runtime_error("fmha: no kernel of " + std::string(info_of(*device.target).name) + " covers " +
+                           call + ", for a request of " + std::to_string(rows) + " packed rows");
 }
 
 // For each length up to `most_rows`, the first kernel that covers it; the longest come first.

@@ -143,6 +143,15 @@ FMHA_DEVICE void compute_by_here([[maybe_unused]] const T& value) {
 #endif
 }
 
+// clang has no builtin for this. In asm, LLVM would not count these wait states, and would add its own.
+__attribute__((device)) void s_nop(short wait_states_less_one) __asm("llvm.amdgcn.s.nop");
+
+template <int kWaitStates>
+FMHA_DEVICE void idle() {
+  s_nop(kWaitStates > 16 ? 15 : kWaitStates - 1);
+  if constexpr (kWaitStates > 16) idle<kWaitStates - 16>();
+}
+
 // Of the warps on a SIMD that can issue, that with the highest priority, from 0 to 3, does.
 template <int kPriority>
 FMHA_DEVICE void set_priority() {
@@ -203,6 +212,8 @@ FMHA_DEVICE uint32_t pack(float low, float high) {
 FMHA_DEVICE uint32_t pack_f16_toward_zero(float low, float high) {
   return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(low, high));
 }
+
+constexpr int kSelectorBits = 8;
 
 // Byte i of the result is the byte of high:low that byte i of `selector` numbers.
 FMHA_DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {

@@ -31,11 +31,16 @@ FMHA_DEVICE uint32_t fp8_to_pair(uint32_t bytes, float scale) {
   }
 }
 
-// The zeros ask for E4M3 operands without scales.
+// The zeros ask for E4M3 operands without scales. The result needs 20 wait states, but LLVM looks back only
+// 19 (llvm-project PR 222040), so they follow at once.
 FMHA_DEVICE F32x16 mfma_32x32x64_fp8(Words<8> a, Words<8> b, F32x16 c) {
   using Operand = Vector<int, 8>;
-  return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0,
-                                                         0, 0, 0, 0);
+  F32x16 d = __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0,
+                                                             0, 0, 0, 0, 0);
+  compute_by_here(d);
+  idle<mfma_wait_states(16, kTarget)>();
+  asm volatile("" : "+v"(d));
+  return d;
 }
 
 #else

@@ -6,10 +6,7 @@
 #include "isa/amd.h"
 #include "isa/amd_fp8.h"
 #else
+#include "isa/hopper.h"
 #include "isa/nvidia.h"
 #include "isa/nvidia_fp8.h"
-#endif
-
-#if defined(FMHA_ISA_SM90A)
-#include "isa/hopper.h"
 #endif

@@ -141,6 +141,8 @@ FMHA_DEVICE void arrive_at_barrier(int name) {
 
 // Arithmetic
 
+constexpr int kSelectorBits = 4;
+
 // Byte i of the result is the byte of high:low that nibble i of `selector` numbers.
 FMHA_DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
   return __byte_perm(low, high, selector);

@@ -17,7 +17,7 @@ FMHA_DEVICE float f16_to_float(uint16_t bits) {
 }
 
 #if __CUDA_ARCH__ >= 890
-#define FMHA_ISA_WIDENS_FP8
+#define FMHA_ISA_CONVERTS_FP8
 
 FMHA_DEVICE uint32_t fp8_to_f16_pair(uint16_t bytes) {
   uint32_t pair;

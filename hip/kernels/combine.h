@@ -12,7 +12,7 @@ namespace fmha {
 class combine_splits {
  public:
   using Arguments = CallArguments;
-  static constexpr int kThreads = 256, kBlocksPerSm = 1, kSharedBytes = 0;
+  static constexpr int kThreads = 256, kBlocksPerSm = 1, kSmemBytes = 0;
 
   static FMHA_DEVICE void run(const Arguments& arguments, uint32_t block, SharedAddress) {
     const PrefillParams& params = arguments.params;
@@ -29,19 +29,20 @@ class combine_splits {
     // About two splits to a lane, in a group that fits NVIDIA's warp.
     uint32_t group_lanes = 1;
     while (group_lanes < 32 && 4 * group_lanes <= work.splits) group_lanes *= 2;
-    const uint32_t runs = params.out.channels / kRun, groups = work.rows * runs;
+    const uint32_t row_groups = params.out.channels / kChannels, groups = work.rows * row_groups;
     // All lanes of a block go round together, for the shuffles. Spare ones repeat the last group.
     for (uint32_t first = work.split * kThreads; first < groups * group_lanes;
          first += work.splits * kThreads) {
       const uint32_t index = first + isa::thread_index(), group = smaller(index / group_lanes, groups - 1);
-      const Share share{group / runs, int(group % runs * kRun), index % group_lanes, group_lanes};
+      const Share share{group / row_groups, int(group % row_groups * kChannels), index % group_lanes,
+                        group_lanes};
       const Sums sums = join(params, schedule, work, share);
       if (index == group * group_lanes) write(params, work, share, sums);
     }
   }
 
  private:
-  static constexpr int kRun = 4;
+  static constexpr int kChannels = 4;
 
   struct Share {
     uint32_t tile_row;
@@ -51,7 +52,7 @@ class combine_splits {
 
   struct Sums {
     SoftmaxState state;
-    float values[kRun];
+    float values[kChannels];
   };
 
   template <class Combine>
@@ -75,12 +76,12 @@ class combine_splits {
       max = isa::max(max, state_of(split).max);
     Sums sums{{across_group(max, share, [](float a, float b) { return isa::max(a, b); }), 0.0f}, {}};
     for (uint32_t split = share.first_split; split < work.splits; split += share.lanes) {
-      const SoftmaxState part = state_of(split);
-      const auto values = load<Words<kRun>>(record(split) + share.channel * 4);
-      const float weight = isa::exp2(part.max - exponent_origin(sums.state.max));
-      sums.state.sum += weight * part.sum;
+      const SoftmaxState partial = state_of(split);
+      const auto values = load<Words<kChannels>>(record(split) + share.channel * 4);
+      const float weight = isa::exp2(partial.max - safe_row_max(sums.state.max));
+      sums.state.sum += weight * partial.sum;
       FMHA_UNROLL
-      for (int i = 0; i < kRun; ++i) sums.values[i] += weight * bit_cast<float>(values.word[i]);
+      for (int i = 0; i < kChannels; ++i) sums.values[i] += weight * bit_cast<float>(values.word[i]);
     }
     const auto add = [](float a, float b) { return a + b; };
     sums.state.sum = across_group(sums.state.sum, share, add);
@@ -92,7 +93,7 @@ class combine_splits {
   static FMHA_DEVICE void write(const PrefillParams& params, const WorkItem& work, Share share,
                                 const Sums& sums) {
     const FinishedRow finished = finish_query(params, work, share.tile_row, sums.state, share.channel == 0);
-    const auto rounded = [&](int i) { return narrow(sums.values[i] * finished.factor, params.out.type); };
+    const auto rounded = [&](int i) { return from_float(sums.values[i] * finished.factor, params.out.type); };
     store(finished.out + share.channel * 2,
           Words<2>{rounded(0) | rounded(1) << 16, rounded(2) | rounded(3) << 16});
   }

@@ -1,9 +1,8 @@
 // The kernel that runs first. A block writes each schedule; the others write the padding rows.
 #pragma once
 
-#include "arch/tile.h"
+#include "arch/kernel_traits.h"
 #include "attention/arguments.h"
-#include "attention/item_counter.h"
 
 namespace fmha {
 
@@ -12,14 +11,14 @@ class plan_work {
   using Arguments = CallArguments;
   static constexpr int kThreads = 256, kBlocksPerSm = 1;
   static constexpr int kGroup = 16;  // threads, and groups of them
-  static constexpr int kSharedBytes = (kThreads + kGroup) * 8;
+  static constexpr int kSmemBytes = (kThreads + kGroup) * 8;
 
-  // Enough for each thread to write a few packets if every row is padding, up to a full device.
+  // Enough for each thread to write a few vectors if every row is padding, up to a full device.
   static constexpr uint32_t padding_blocks(const PrefillParams& params) {
     return uint32_t(clamped<int64_t>(int64_t{params.batch.rows} * params.heads / kThreads, 1, 256));
   }
 
-  static FMHA_DEVICE void run(const Arguments& arguments, uint32_t block, SharedAddress shared) {
+  static FMHA_DEVICE void run(const Arguments& arguments, uint32_t block, SharedAddress smem) {
     const PrefillParams& params = arguments.params;
     const BatchLayout& batch = params.batch;
     const int64_t first_row = clamped<int64_t>(batch.cu_seqlens_q.at<GlobalAddress>(0), 0, batch.rows);
@@ -34,7 +33,7 @@ class plan_work {
       fill_rows(params, end_row, batch.rows, 0, -kInfinity, worker);
       return;
     }
-    const bool planned = plan(params, arguments.schedules[block], shared);
+    const bool planned = plan(params, arguments.schedules[block], smem);
     if (thread == 0) store(item_counter<GlobalAddress>(params, arguments.schedules[block]), 0u);
     if (block != 0) return;
     static_assert(kFillerBytes == kThreads * 4);
@@ -74,7 +73,7 @@ class plan_work {
   }
 
   // Returns false, and schedules nothing, if cu_seqlens_q is corrupt: rows could then have two owners.
-  static FMHA_DEVICE bool plan(const PrefillParams& params, const Schedule& schedule, SharedAddress shared) {
+  static FMHA_DEVICE bool plan(const PrefillParams& params, const Schedule& schedule, SharedAddress smem) {
     const int requests = params.batch.requests, each = ceil_div(requests, kThreads);
     const int begin = smaller(isa::thread_index() * each, requests), end = smaller(begin + each, requests);
 
@@ -89,26 +88,26 @@ class plan_work {
       const RequestLoad load = load_of(params, schedule, request);
       work += uint64_t{load.tiles} * load.keys;
     }
-    const bool valid = scan(claimed_rows, shared).total <= rows;
-    const Scan works = scan(work, shared);
+    const bool valid = scan(claimed_rows, smem).total <= rows;
+    const Scan works = scan(work, smem);
 
     // A request's items and partial tiles, as the two halves of a ScheduleEntry, so that one scan sums both.
-    const auto counts_at = [&](int index, SplitDealer& dealer) -> uint64_t {
+    const auto counts_at = [&](int index, SplitAllocator& allocator) -> uint64_t {
       if (!valid) return 0;
       const RequestLoad load =
           load_of(isa::reloaded(params), schedule, kept_request<GlobalAddress>(schedule, index));
-      const uint32_t splits = dealer.splits_of_next(load), items = load.tiles * splits;
+      const uint32_t splits = allocator.splits_of_next(load), items = load.tiles * splits;
       return bit_cast<uint64_t>(ScheduleEntry{items, splits > 1 ? items : 0});
     };
     uint64_t counts = 0;
-    SplitDealer first_deal(schedule, works.before, works.total), second_deal = first_deal;
-    for (int index = begin; index < end; ++index) counts += counts_at(index, first_deal);
-    const Scan sums = scan(counts, shared);
+    SplitAllocator first_pass(schedule, works.before, works.total), second_pass = first_pass;
+    for (int index = begin; index < end; ++index) counts += counts_at(index, first_pass);
+    const Scan sums = scan(counts, smem);
 
     counts = sums.before;
     for (int index = begin; index < end; ++index) {
       store(entry_address<GlobalAddress>(schedule, index), counts);
-      if (index + 1 < end) counts += counts_at(index, second_deal);
+      if (index + 1 < end) counts += counts_at(index, second_pass);
     }
     if (isa::thread_index() == 0) store(entry_address<GlobalAddress>(schedule, requests), sums.total);
     return valid;
@@ -119,7 +118,7 @@ class plan_work {
     const uint32_t heads = params.heads;
     for (uint32_t index = worker.index; index < (end - begin) * heads; index += worker.count) {
       const int64_t row = begin + index / heads, head = index % heads;
-      for (int channel = 0; channel < params.out.channels; channel += kPacketChannels) {
+      for (int channel = 0; channel < params.out.channels; channel += kVecElems) {
         store(params.out.at<GlobalAddress>(row, head, channel), Words<4>{pair, pair, pair, pair});
       }
       if (params.lse.data) store(params.lse.at<GlobalAddress>(row, head), lse);

@@ -1,4 +1,4 @@
-// append_kv and merge_states: a block for each few (row, head) pairs, a thread for each run of channels.
+// append_kv and merge_states: a block for each few (row, head) pairs, a thread for each vector of channels.
 #pragma once
 
 #include "core/append_kv.h"
@@ -8,22 +8,22 @@
 namespace fmha {
 
 struct RowwiseKernel {
-  static constexpr int kThreads = 256, kBlocksPerSm = 1, kSharedBytes = 0;
-  static constexpr int kRun = ElementRun::kCount, kThreadsPerRow = 16,
+  static constexpr int kThreads = 256, kBlocksPerSm = 1, kSmemBytes = 0;
+  static constexpr int kChannels = ElementVector::kCount, kThreadsPerRow = 16,
                        kRowsPerBlock = kThreads / kThreadsPerRow;
 
   static constexpr uint32_t blocks(int64_t rows, int64_t heads) {
     return uint32_t(ceil_div<int64_t>(rows * heads, kRowsPerBlock));
   }
 
-  // Calls `visit(row, head, first channel)` for this thread's runs.
+  // Calls `visit(row, head, first channel)` for this thread's vectors.
   template <class Visit>
-  static FMHA_DEVICE void for_each_run(uint32_t block, uint32_t rows, uint32_t heads, int channels,
-                                       Visit visit) {
+  static FMHA_DEVICE void for_each_vector(uint32_t block, uint32_t rows, uint32_t heads, int channels,
+                                          Visit visit) {
     const uint32_t index = block * kRowsPerBlock + isa::thread_index() / kThreadsPerRow;
     if (index >= rows * heads) return;
-    for (int channel = isa::thread_index() % kThreadsPerRow * kRun; channel < channels;
-         channel += kThreadsPerRow * kRun) {
+    for (int channel = isa::thread_index() % kThreadsPerRow * kChannels; channel < channels;
+         channel += kThreadsPerRow * kChannels) {
       visit(index / heads, index % heads, channel);
     }
   }
@@ -34,8 +34,8 @@ struct append_kv : RowwiseKernel {
 
   static FMHA_DEVICE void run(const AppendParams& params, uint32_t block, isa::SharedAddress) {
     const int channels = larger(params.k.channels, params.v.channels);
-    for_each_run(block, params.rows, params.cache.heads, channels, [&](int row, int head, int channel) {
-      append_kv_channels<isa::GlobalAddress>(params, row, head, channel, channel + kRun);
+    for_each_vector(block, params.rows, params.cache.heads, channels, [&](int row, int head, int channel) {
+      append_kv_channels<isa::GlobalAddress>(params, row, head, channel, channel + kChannels);
     });
   }
 };
@@ -44,9 +44,10 @@ struct merge_states : RowwiseKernel {
   using Arguments = MergeParams;
 
   static FMHA_DEVICE void run(const MergeParams& params, uint32_t block, isa::SharedAddress) {
-    for_each_run(block, params.rows, params.heads, params.out.channels, [&](int row, int head, int channel) {
-      merge_state_channels<isa::GlobalAddress, kRun>(params, row, head, channel);
-    });
+    for_each_vector(block, params.rows, params.heads, params.out.channels,
+                    [&](int row, int head, int channel) {
+                      merge_state_channels<isa::GlobalAddress, kChannels>(params, row, head, channel);
+                    });
   }
 };
 

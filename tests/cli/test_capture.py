@@ -7,9 +7,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fmha
-from fmha import _capture
 from fmha.cli import main
-from fmha.testing import assert_close, load_case, make_batch, save_case
+from fmha.testing import _capture, assert_close, load_case, make_batch, save_case
 from tests.helpers import MLA, assert_same_bits, run_python
 
 

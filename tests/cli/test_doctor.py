@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fmha
-from fmha import _library
+from fmha._core import library
 from fmha.cli import doctor
 from tests.helpers import run_python
 
@@ -41,7 +41,7 @@ def test_uncovered_gpu_gets_the_operators_own_error(cli, monkeypatch):
 
 @pytest.mark.parametrize("missing", [None, "sm_120", "sm_100", "compute_90a"])
 def test_claimed_targets_are_held_to_the_code(cli, samples, monkeypatch, missing):
-    monkeypatch.setattr(_library, "PATH", samples.cuda_object())
+    monkeypatch.setattr(library, "PATH", samples.cuda_object())
     monkeypatch.setattr(doctor, "_built_targets", lambda: ["sm_90a", "compute_80", missing or "sm_100f"])
     outcome = cli("doctor")
     assert "sm_90a (3 kernels)" in outcome.out
@@ -52,7 +52,7 @@ def test_claimed_targets_are_held_to_the_code(cli, samples, monkeypatch, missing
 def test_inspect_defaults_to_our_library(cli):
     machine_code = {code["target"] for code in cli("inspect", "--json").objects if code["kind"] != "ptx"}
     assert machine_code == {name for name in doctor._built_targets() if not name.startswith("compute_")}
-    assert str(_library.PATH) in cli("inspect").out
+    assert str(library.PATH) in cli("inspect").out
 
 
 def test_import_loads_none_of_the_tools():
@@ -61,10 +61,11 @@ def test_import_loads_none_of_the_tools():
         "fmha.cli",
         "fmha.code_objects",
         "fmha.testing",
-        "fmha._capture",
         "elftools",
         "safetensors",
         "msgpack",
+        "msgspec",
+        "tabulate",
     )
     assert "fmha" in loaded
     assert [name for name in loaded if name.startswith(tools)] == []

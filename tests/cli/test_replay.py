@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -73,7 +74,7 @@ def test_show_prints_fields_and_runs_nothing(cli, batch, path):
     batch.page_table[0, 0] = -7
     save_case(path, *batch.args, **batch.options)
     outcome = cli("replay", path, "--show")
-    fields = {line[:18].strip(): line[19:] for line in outcome.out.splitlines()}
+    fields = dict(re.split("  +", line) for line in outcome.out.splitlines())
     assert (outcome.status, fields["operator"], fields["causal"]) == (0, "batch_prefill", "False")
     assert fields["k_cache"] == "float16 [12, 16, 2, 16] strides [512, 32, 16, 1]"
     assert fields["page_table"].startswith("int32 [2, 3] strides [3, 1] = -7 ")

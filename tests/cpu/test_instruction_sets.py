@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fmha import _library
+from fmha._core import library
 from tests.helpers import run_python
 
 ON_X86 = platform.machine() == "x86_64"
@@ -61,7 +61,7 @@ if ON_X86:
 
     def test_no_function_that_files_share_uses_avx():
         """The linker keeps one copy of an inline function, and baseline code would call that copy too."""
-        listing = subprocess.check_output(["objdump", "-dC", "--no-show-raw-insn", _library.PATH], text=True)
+        listing = subprocess.check_output(["objdump", "-dC", "--no-show-raw-insn", library.PATH], text=True)
         functions = re.findall(r"^[0-9a-f]+ <(.*)>:\n((?:.+\n)*)", listing, flags=re.MULTILINE)
         with_avx = [name for name, code in functions if re.search(r":\tv[a-z]", code)]
         assert with_avx

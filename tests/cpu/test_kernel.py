@@ -12,7 +12,7 @@ from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, FP32, assert_same_bits, b
 
 E5M2 = torch.float8_e5m2
 
-# One row takes the short panel on every instruction set, and 13 take the tall one.
+# One row takes the decode panel on every instruction set, and 13 take the prefill panel.
 both_panels = pytest.mark.parametrize("rows", [1, 13])
 # Where the processor multiplies bf16, that dtype has GEMMs of its own.
 both_products = pytest.mark.parametrize("dtype", [FP32, BF16])
@@ -30,6 +30,19 @@ def test_the_instruction_set_is_the_one_asked_for():
     name = os.environ.get("FMHA_CPU_ISA")
     accepted = [name] if name else ["amx", "avx512_bf16", "avx512", "avx2", "portable"]
     assert torch.ops.fmha.describe_backend(torch.empty(0)) in accepted
+
+
+@both_panels
+@pytest.mark.parametrize("head_size", [128, 576])
+@pytest.mark.parametrize("channels", [[0], [1, 40]], ids=str)
+def test_a_long_dot_product_after_a_large_term(rows, head_size, channels):
+    """Each later term would be rounded at the last place of the large one."""
+    batch = make_batch(
+        [rows] * 8, [50] * 8, heads=8, kv_heads=8, head_dim=head_size, v_head_dim=16, dtype=FP32
+    )
+    batch.q[..., channels] = 100
+    batch.k_cache[..., channels] += 200
+    check(batch)
 
 
 @both_products

@@ -1,6 +1,6 @@
 """Compiles those of vLLM's own CPU kernels that the tests' servers call, into vLLM's environment.
 
-    python -m tests.engines.build_vllm_kernels vllm-0.35.0.tar.gz
+    python -m tests.engines.build_vllm_kernels vllm-0.36.0.tar.gz
 
 PyPI's wheel has only GPU kernels, and vLLM's whole CPU build needs a newer g++ than Debian 12's and oneDNN
 from git. The code is for AVX2, which AVX-512 hosts run too.
@@ -33,6 +33,7 @@ OPS = {
         "get_prompt_logprobs_token_ids_cpu",
     ],
     "sampling_kernels": ["greedy_argmax", "fused_gumbel_argmax", "gumbel_sample_cpu", "apply_logit_bias_cpu"],
+    "topk_topp_exact": ["cpu_topk_topp_exact"],
     "cpu_isa": ["cpu_has_amx_fp8", "cpu_attn_has_isa"],
     "cpu_attn": ["get_scheduler_metadata", "cpu_attn_reshape_and_cache", "cpu_attention_with_kv_cache"],
 }

@@ -45,7 +45,7 @@ def inputs(*spans, modality=Modality.IMAGE):
         (LLAVA, -1, False),
     ],
 )
-def test_image_tokens(model, window, bidirectional, caplog):
+def test_image_tokens(model, window, bidirectional):
     engine, talk = Engine(plain_pool(16), model=model, sliding_window_size=window), Conversations(REQUESTS)
     images = [[(2, 11), (12, 18)], [(5, 16)], []]  # the second request's is in the mixed batch
     mm_inputs = [inputs(*images[0]), inputs(*images[1]), inputs((3, 9), modality=Modality.AUDIO)]
@@ -60,14 +60,24 @@ def test_image_tokens(model, window, bidirectional, caplog):
                 mask[first : last + 1, first : last + 1] = True
             visible.append((mask if window < 0 else mask.triu(-window))[-rows:])
         check_visible(engine.forward(qkv, batch), talk.q, *keys_and_values(talk.history), visible)
-    assert "cut an image" not in caplog.text
 
 
-def test_an_image_that_a_chunk_cuts_is_reported(caplog):
+def test_a_videos_frames_are_images():
+    """As in transformers' Gemma 4."""
+    engine, talk = Engine(plain_pool(16), model=GEMMA_4, sliding_window_size=30), Conversations(1)
+    qkv, video = talk.step([20]), inputs((2, 7), (10, 15), modality=Modality.VIDEO)
+    batch = engine.batch(ForwardMode.EXTEND, [20], [20], rows=[1], mm_inputs=[video])
+    engine.backend.init_forward_metadata(batch)
+    visible = torch.ones(20, 20).bool().tril()
+    visible[2:8, 2:8] = visible[10:16, 10:16] = True
+    check_visible(engine.forward(qkv, batch), talk.q, *keys_and_values(talk.history), [visible])
+
+
+def test_an_image_that_a_chunk_cuts_is_refused():
     engine = Engine(plain_pool(1), model=GEMMA_3)
     batch = engine.batch(ForwardMode.EXTEND, [8, 8], [8, 8], rows=[1, 2], mm_inputs=[None, inputs((4, 8))])
-    engine.backend.init_forward_metadata(batch)
-    assert "cut an image" in caplog.text
+    with pytest.raises(NotImplementedError, match="ends inside an image"):
+        engine.backend.init_forward_metadata(batch)
 
 
 @pytest.mark.parametrize("make_pool", [plain_pool, hybrid_pool])

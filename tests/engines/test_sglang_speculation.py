@@ -116,6 +116,18 @@ def test_a_recorded_verification_replays_with_other_trees(local, chain):
         step.check(out, **local)
 
 
+@pytest.mark.parametrize("local", LOCAL, ids=str)
+@pytest.mark.parametrize("branches", [1, 2])
+def test_an_idle_ranks_verification_has_no_requests(local, branches):
+    engine, nothing = local_engine(hybrid_pool(16), **local), torch.zeros(0, dtype=torch.int64)
+    batch = engine.batch(ForwardMode.TARGET_VERIFY, [TREE], [TREE], rows=[0])
+    batch.batch_size, batch.spec_info = 0, EagleVerifyInput.create_idle_input(branches, 3, TREE, "cpu")
+    batch.req_pool_indices = batch.seq_lens = batch.seq_lens_cpu = batch.out_cache_loc = nothing
+    engine.backend.init_forward_metadata(batch)
+    out = engine.forward(torch.zeros(0, sum(WIDTHS)).bfloat16().split(WIDTHS, 1), batch)
+    assert out.shape == (0, WIDTHS[0])
+
+
 def op_options(window=-1, chunk=0):
     return dict(window_left=window, attention_chunk=chunk)
 

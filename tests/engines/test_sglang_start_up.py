@@ -64,12 +64,21 @@ def test_llama_4s_list_which_only_a_gpu_has(parse):
         adjust("torch_native")
 
 
-def test_chunked_prefill_is_off_by_default_only_with_images_that_see_each_other(resolve):
+def test_chunked_prefill_is_off_only_with_images_that_see_each_other(resolve):
     gemma = transformers.Gemma3Config(architectures=["Gemma3ForConditionalGeneration"])
     assert resolve(gemma, "--enable-multimodal").chunked_prefill_size == -1
-    assert resolve(gemma, "--enable-multimodal --chunked-prefill-size 512").chunked_prefill_size == 512
+    assert resolve(gemma, "--enable-multimodal --chunked-prefill-size -1").chunked_prefill_size == -1
+    with pytest.raises(NotImplementedError, match="--chunked-prefill-size with image tokens"):
+        resolve(gemma, "--enable-multimodal --chunked-prefill-size 512")
     assert resolve(gemma).chunked_prefill_size > 0
     assert resolve(gemma, "--enable-multimodal", backend="torch_native").chunked_prefill_size > 0
+
+
+def test_a_model_for_which_sglang_overrides_the_flag_is_refused(resolve):
+    model = tiny_models.llama(architectures=["HrmTextForCausalLM"])
+    with pytest.raises(NotImplementedError, match=r"HrmTextForCausalLM .* every layer's prefill to triton"):
+        resolve(model)
+    assert resolve(model, backend="torch_native").attention_backend == "triton"
 
 
 EAGLE = "--speculative-algorithm EAGLE --speculative-draft-model-path {folder} --speculative-num-steps 2"

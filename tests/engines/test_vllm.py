@@ -68,6 +68,20 @@ def test_the_choice_can_be_unpickled_before_any_plugin_loads(plugin):
     in_a_new_process(f"import pickle; member = pickle.loads({saved}); assert member is type(member).FMHA")
 
 
+def test_vllm_is_left_alone_until_our_back_end_is_asked_for():
+    in_a_new_process("""
+from vllm.config import AttentionConfig
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+before = dict(vars(type(current_platform)))
+load_general_plugins()
+AttentionConfig(backend="TRITON_ATTN")
+assert vars(type(current_platform)) == before
+AttentionConfig(backend="FMHA")
+assert vars(type(current_platform)) != before
+""")
+
+
 def selected(backend="FMHA", **changes):
     layer = dict(head_size=96, dtype=torch.bfloat16, kv_cache_dtype="fp8", block_size=16) | changes
     choice = AttentionConfig(backend=backend).backend
@@ -130,12 +144,13 @@ def test_selection_refuses_a_device_that_the_build_does_not_cover(plugin, monkey
     ("config", "reason"),
     [(dict(model_type="deepseek_v4"), "DeepSeek V4"), (dict(canvas_length=8), "diffusion")],
 )
-def test_some_models_are_refused_with_their_configuration(tmp_path, config, reason):
+@pytest.mark.parametrize("choice", [dict(backend="FMHA"), dict(backend_per_kind={"full_attention": "FMHA"})])
+def test_some_models_are_refused_with_their_configuration(tmp_path, config, reason, choice):
     tiny_models.llama(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     model = ModelConfig(str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True)
     model.hf_config.update(config)
     with pytest.raises(NotImplementedError, match=reason):
-        configured("auto", model_config=model)
+        configured("auto", choice, model_config=model)
 
 
 def test_mla_with_image_spans_is_refused(plugin):
@@ -167,20 +182,26 @@ def test_window_cap_alibi_and_sinks():
     )
 
 
-def test_sinks_are_converted_once_and_follow_a_reload():
-    sinks = torch.zeros(HEADS, dtype=torch.bfloat16)
-    engine = Engine(sinks=sinks)
-    with mock.patch.object(ops, "batch_prefill_out", wraps=ops.batch_prefill_out) as op:
-        for value in (1.0, 3.0):
-            sinks.fill_(value)
-            engine.layer.impl.process_weights_after_loading(torch.bfloat16)
-            engine.serve(sink_logits=sinks.float())
-    assert len({call.kwargs["sink_logits"].data_ptr() for call in op.call_args_list}) == 1
+@pytest.mark.parametrize(("name", "option"), [("sinks", "sink_logits"), ("alibi_slopes", "alibi_slopes")])
+def test_weights_that_a_trainer_updates_in_place(name, option):
+    """In a step that runs eagerly, and in one that was recorded before the update."""
+    weights = torch.nn.Parameter(torch.zeros(HEADS, dtype=torch.bfloat16), requires_grad=False)
+    engine, talk = Engine(**{name: weights}), Conversations(REQUESTS)
+    engine.layer.impl.process_weights_after_loading(torch.bfloat16)
+    qkv = talk.step(STEPS[0])
+    with Recording() as graph:
+        out = engine.forward(qkv, engine.describe(STEPS[0], talk.lens, len(qkv[0])))
+    weights.data.copy_(torch.linspace(0.5, 2, HEADS))
+    graph.replay()
+    talk.check(out, **{option: weights.float()})
+    engine.serve(**{option: weights.float()})
 
 
+@pytest.mark.parametrize("sees_both_ways", [False, True])
 @pytest.mark.parametrize("window_cuts_spans", [False, True])
-def test_image_spans(window_cuts_spans):
+def test_image_spans(window_cuts_spans, sees_both_ways):
     engine = Engine(per_layer_sliding_window=4, mm_prefix_clamp_sliding_window=window_cuts_spans)
+    engine.layer.use_mm_prefix = sees_both_ways
     talk, images = Conversations(REQUESTS), {0: [(2, 9), (12, 18)], 1: [(5, 14)], 2: []}
     for q_lens in STEPS:
         qkv = talk.step(q_lens, padding_rows=5)
@@ -191,11 +212,18 @@ def test_image_spans(window_cuts_spans):
             row = key[-q_len:, None]
             in_window = key > row - 4
             mask = (key <= row) & in_window
-            for first, last in images[request]:
+            for first, last in images[request] if sees_both_ways else []:
                 in_image = (first <= row) & (row <= last) & (first <= key) & (key <= last)
                 mask |= in_image & in_window if window_cuts_spans else in_image
             masks.append(mask.flatten())
         talk.check(out, causal=False, custom_mask=torch.cat(masks), mask_indptr=offsets(map(len, masks)))
+
+
+def test_a_step_that_ends_inside_an_image_is_refused():
+    engine = Engine()
+    engine.builder.build(0, engine.describe([3, 8, 1], [3, 8, 1], 12, mm_req_doc_ranges={1: [(4, 7)]}))
+    with pytest.raises(NotImplementedError, match="ends inside an image"):
+        engine.builder.build(0, engine.describe([3, 8, 1], [3, 8, 1], 12, mm_req_doc_ranges={1: [(4, 8)]}))
 
 
 def test_smaller_value_heads():
@@ -218,6 +246,20 @@ def test_fp8_cache(per_head, name, dtype):
     k_scale, v_scale = torch.tensor([[0.5, 0.125], [2.0, 0.25]] if per_head else [0.5, 2.0])
     engine.layer._k_scale, engine.layer._v_scale = k_scale, v_scale
     engine.serve(fp8=dtype, k_descale=k_scale.view(-1), v_descale=v_scale.view(-1))
+
+
+@pytest.mark.parametrize("q_scale", [[0.1], [0.1, 0.5]], ids=["one", "per_head"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_the_scale_of_q_counts_only_if_the_model_quantized_it(q_scale, dtype):
+    """MiniMax M3's draft does so with every back end."""
+    engine, talk = Engine(cache_dtype="fp8"), Conversations(REQUESTS)
+    engine.layer._q_scale = torch.tensor(q_scale)
+    q, k, v = talk.step(STEPS[0])
+    talk.q = talk.q.to(dtype)
+    step = engine.describe(STEPS[0], talk.lens, len(q))
+    out = engine.forward((q.to(dtype), k, v), step, output_dtype=torch.bfloat16)
+    q_descale = None if dtype == torch.bfloat16 else torch.tensor(q_scale)
+    talk.check(out, q_descale=q_descale, k_descale=torch.ones(1), v_descale=torch.ones(1))
 
 
 def test_a_recorded_step_replays_with_other_lengths():

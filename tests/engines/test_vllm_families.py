@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import time
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import transformers
 from PIL import Image
 
 from tests.engines import model, tiny_models
-from tests.engines.serving import CHUNK, NEW_TOKENS, Answer, running
+from tests.engines.serving import CHUNK, NEW_TOKENS, Answer, running, started
 from tests.engines.tiny_models import check_against_eager, random_prompts
 from tests.engines.vllm_server import INTERPRETED_TRITON, SETTINGS, command
 
@@ -90,30 +92,60 @@ def test_the_deterministic_mode_with_an_e5m2_cache(tmp_path):
     assert any(len(call.q_lens) > 1 for call in calls)
 
 
-def test_image_spans(tmp_path):
-    network, processor = tiny_models.save_gemma3_with_images(tmp_path, window=24)
+def compare_two_pictures(folder, *flags):
+    """Returns the pictures, the prompt, the answer and the op's calls. A full step would cut the first."""
     pictures = [
         Image.fromarray(a) for a in np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
     ]
-    content = [{"type": "text", "text": "Compare"}]
+    content = [{"type": "text", "text": "Compare" + " this" * 52}]
     for picture in pictures:
         picture.save(png := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
         content += [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "and this"}]
     question = dict(messages=[dict(role="user", content=content)], logprobs=True, return_token_ids=True)
     question |= dict(max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
-    with serving(tmp_path, "--limit-mm-per-prompt.image", "2") as server:
+    with serving(folder, "--limit-mm-per-prompt", json.dumps(dict(image=2, video=0)), *flags) as server:
         reply = server.post("/v1/chat/completions", json=question).json()
         calls = server.take_calls()
-
-    (choice,), prompt = reply["choices"], reply["prompt_token_ids"]
+    (choice,) = reply["choices"]
     answer = Answer(choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]], 0, 0)
+    return pictures, reply["prompt_token_ids"], answer, calls
+
+
+def test_gemma_3s_image_tokens_see_each_other(tmp_path):
+    network, processor = tiny_models.save_gemma3_with_images(tmp_path, window=24)
+    pictures, prompt, answer, calls = compare_two_pictures(tmp_path)
     in_image = torch.tensor([prompt + answer.tokens[:-1]]) == network.config.image_token_id
+    assert in_image[0, CHUNK - 1 : CHUNK + 1].all()
     pixels = processor.image_processor(pictures, return_tensors="pt").pixel_values
     check_against_eager(network, prompt, answer, pixel_values=pixels, token_type_ids=in_image.long())
     with pytest.raises(AssertionError):  # causal image tokens would have given another answer
         check_against_eager(network, prompt, answer, pixel_values=pixels, token_type_ids=0 * in_image)
     assert any("key_spans" in call.options for call in calls)
+
+
+def test_gemma_4s_image_tokens_see_each_other_only_in_sliding_layers(tmp_path):
+    network, processor = tiny_models.save_gemma4_with_images(tmp_path)
+    pictures, prompt, answer, calls = compare_two_pictures(tmp_path, "--max-num-batched-tokens", "96")
+    in_image = torch.tensor([prompt + answer.tokens[:-1]]) == network.config.image_token_id
+    assert in_image[0, 95:97].all()
+    inputs = processor.image_processor(pictures, return_tensors="pt")
+    check = partial(check_against_eager, network, prompt, answer, pixel_values=inputs.pixel_values)
+    check(image_position_ids=inputs.image_position_ids, mm_token_type_ids=in_image.long())
+    with pytest.raises(AssertionError):  # causal image tokens would have given another answer
+        check(image_position_ids=inputs.image_position_ids, mm_token_type_ids=0 * in_image)
+    assert {call.head_sizes for call in calls if "key_spans" in call.options} == {(256, 256)}
+
+
+def test_start_up_stops_if_a_model_names_its_own_back_end(tmp_path):
+    tiny_models.save(tiny_models.llama(), tmp_path)
+    flags = "--model-class-overrides", json.dumps({"LlamaForCausalLM": "own_back_end:Llama"})
+    with started("vllm", command(tmp_path, *flags), SETTINGS) as process:
+        while process.popen.poll() is None:
+            assert "startup complete" not in process.output()
+            time.sleep(1)
+        assert process.popen.returncode != 0
+        assert "another back end: model.layers.1.self_attn.attn (CPU_ATTN)." in process.output()
 
 
 def test_cross_attention():

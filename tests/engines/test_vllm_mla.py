@@ -9,7 +9,9 @@ from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
 
 from fmha import ops
+from fmha.testing import assert_close
 from tests.engines import tiny_models
+from tests.engines.dense import offsets
 from tests.engines.vllm_layer import NAME, REQUESTS, Runner, configured
 from tests.integrations.recording import Recording
 
@@ -91,6 +93,31 @@ def test_fp8_cache(model_config, name, dtype):
     engine = Engine(model_config, name)
     engine.layer._k_scale.fill_(0.25)
     engine.serve(stored=lambda rows: (rows / 0.25).to(dtype).float() * 0.25)
+
+
+def test_a_q_that_the_model_quantized(model_config):
+    """As Kimi K3 does on ROCm, which then calls the back end itself."""
+    engine, q_lens = Engine(model_config, "fp8"), [2, 5, 1]
+    layer, (inputs, common) = engine.layer, engine.draw(q_lens)
+    layer._q_scale.fill_(0.1)
+    engine.step(inputs, common)
+    q = (torch.randn(sum(q_lens), HEADS, LATENT + ROTARY) / 0.1).to(torch.float8_e4m3fn)
+    out, _ = layer.impl.forward_mqa(q, layer.kv_cache, engine.builder.build(0, common), layer)
+    assert out.dtype == torch.float32
+    keys = torch.cat(engine.history)[:, None].to(torch.float8_e4m3fn)
+    assert_close(
+        *(out.bfloat16(), q, keys, keys[..., :LATENT], offsets(q_lens), torch.arange(len(keys))),
+        **dict(kv_indptr=offsets(q_lens), causal=True, softmax_scale=SCALE, q_descale=layer._q_scale),
+    )
+
+
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_both_forms_follow_an_update_of_the_expansion(model_config, reloaded):
+    engine = Engine(model_config)
+    engine.expansion.weight.neg_()
+    if reloaded:
+        engine.layer.process_weights_after_loading()
+    engine.serve()
 
 
 def test_batch_invariance_absorbs_every_row(model_config, monkeypatch):

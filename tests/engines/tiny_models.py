@@ -66,10 +66,7 @@ def save_gemma3_with_images(folder, window):
     markers = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     words = tokenizer(extra_special_tokens=markers)
     words.add_tokens(["\n" * n for n in range(1, 5)])  # vLLM looks for Gemma's own
-    template = (
-        "{% for part in messages[0].content %}"
-        "{{ part.text if part.type == 'text' else '<start_of_image>' }}{% endfor %}"
-    )
+    template = _template(words.boi_token)
     pictures = transformers.Gemma3ImageProcessor(size=dict(height=32, width=32))
     processor = transformers.Gemma3Processor(pictures, words, template, image_seq_length=IMAGE_TOKENS)
     layers = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=window)
@@ -93,6 +90,46 @@ def save_gemma3_with_images(folder, window):
     save_file({name.replace("tower.", "tower.vision_model."): x.clone() for name, x in weights.items()}, path)
     processor.save_pretrained(folder)
     return network, processor
+
+
+def save_gemma4_with_images(folder):
+    """Returns the model and its processor. A square image has 64 tokens, more than the window."""
+    markers = dict(boi_token="<|image>", eoi_token="<image|>", image_token="<|image|>")
+    markers |= dict(boa_token="<|audio>", eoa_token="<audio|>", audio_token="<|audio|>")
+    words = tokenizer(extra_special_tokens=markers)
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=70),
+        words,
+        transformers.Gemma4VideoProcessor(),
+        _template(words.image_token),
+        image_seq_length=70,
+    )
+    vision = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, default_output_length=70)
+    vision |= dict(num_attention_heads=1, num_key_value_heads=1, position_embedding_size=128)
+    # What a full layer makes of an image shows only in the keys of a later layer.
+    layers = dict(num_hidden_layers=3, layer_types=["sliding_attention", "full_attention", "full_attention"])
+    config = transformers.Gemma4Config(
+        text_config=gemma4(vocab_size=len(words), use_bidirectional_attention="vision", **layers),
+        vision_config=vision,
+        **{
+            f"{name}_token_id": getattr(words, f"{name}_token_id")
+            for name in ("boi", "eoi", "image", "audio")
+        },
+        video_token_id=processor.video_token_id,
+    )
+    torch.manual_seed(0)
+    network = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    network.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return network, processor
+
+
+def _template(image):
+    """A chat template that only joins the parts. vLLM passes parts only to a template with these loops."""
+    part = f"part.text if part.type == 'text' else '{image}'"
+    loops = "{% for message in messages %}{% for part in message['content'] %}"
+    return loops + "{{ " + part + " }}{% endfor %}{% endfor %}"
 
 
 def tokenizer(**options):

@@ -19,13 +19,13 @@ STEPS = [[20, 3, 33], [1, 17, 1], [1, 1, 1]]
 NAME = "layers.0.attn"
 
 
-def configured(cache_dtype, **others):
+def configured(cache_dtype, attention=None, **others):
     """As by `--attention-backend FMHA`."""
     load_general_plugins()
     return VllmConfig(
         device_config=DeviceConfig("cpu"),
         cache_config=CacheConfig(block_size=PAGE_SIZE, cache_dtype=cache_dtype),
-        attention_config=AttentionConfig(backend="FMHA"),
+        attention_config=AttentionConfig(**attention or dict(backend="FMHA")),
         **others,
     )
 

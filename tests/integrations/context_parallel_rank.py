@@ -114,7 +114,7 @@ def failures(rank):
     with forward_ad.dual_level():
         results = {fault: fail_then_go_on(eager, fault) for fault in FAULTS}
     results["compiled"] = fail_then_go_on(compiled, "page id")
-    with mock.patch("fmha._gather._has_cpu_backend", return_value=False):
+    with mock.patch("fmha._context_parallel.gather._has_cpu_backend", return_value=False):
         results["as with NCCL alone"] = fail_then_go_on(eager, "page id")
     for name, function in (("backward", eager), ("compiled backward", compiled)):
         results[name] = outcome(

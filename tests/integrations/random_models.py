@@ -38,7 +38,8 @@ def pair(kind, auto=AutoModelForCausalLM, **settings):
 
 def pair_of(config, auto):
     torch.manual_seed(0)
-    stock = auto.from_config(config, attn_implementation="eager").eval()
+    build = auto._from_config if issubclass(auto, transformers.PreTrainedModel) else auto.from_config
+    stock = build(config, attn_implementation="eager").eval()
     for name, parameter in stock.named_parameters():
         if name.endswith("sinks"):
             parameter.normal_(2, 1)  # large enough to matter
@@ -75,6 +76,8 @@ def generate_batch(model):
 
 def assert_generate_batch_matches(stock, ours):
     for prompt, result in zip(PROMPTS, generate_batch(ours), strict=True):
+        if result.error is not None:
+            raise RuntimeError(result.error)
         logits = stock(torch.tensor([prompt + result.generated_tokens[:-1]])).logits[0, len(prompt) - 1 :]
         best = logits.log_softmax(-1).max(-1)
         assert len(result.generated_tokens) == 8

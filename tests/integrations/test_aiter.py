@@ -255,7 +255,7 @@ def test_mla_ranks_of_round_robin_keys_merge_to_the_whole():
     for rank in range(3):
         (indptr, indices), o = round_robin(batch, 3, rank), torch.empty(6, 16, 512)
         ranks = dict(g_kv_indptr=batch.options["kv_indptr"], cp_world_size=3, cp_rank=rank)
-        _, lse = aiter.mla_decode_fwd(
+        _, lse = aiter.mla.mla_decode_fwd(
             q, cache, o, qo_indptr, indptr, indices, None, 3, return_lse=True, **ranks
         )
         parts.append((o, lse.T))
@@ -274,4 +274,4 @@ def test_bad_mla_arguments_are_named():
         (cache, dict(cp_world_size=2, cp_rank=2, g_kv_indptr=rest[2]), ValueError, "cp_rank is 2"),
     ]:
         with pytest.raises(error, match=message):
-            aiter.mla_decode_fwd(q, given, *rest, **arguments)
+            aiter.mla.mla_decode_fwd(q, given, *rest, **arguments)

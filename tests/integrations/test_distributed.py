@@ -35,7 +35,7 @@ def results_of(tmp_path_factory):
     return functools.cache(lambda ranks: run_ranks(tmp_path_factory.mktemp("ranks"), ranks))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_rank_gets_the_one_process_result(ranks, results_of, subtests):
     by_rank = results_of(ranks)
     for sharding in (name for name, cuts in CUTS.items() if len(cuts) < ranks):
@@ -96,6 +96,7 @@ def test_bad_key_starts_are_named():
         context_parallel_prefill(*batch.args, key_starts=lens[:1], total_seqlens_k=lens, **batch.options)
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(

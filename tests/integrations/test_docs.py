@@ -23,6 +23,13 @@ def test_the_model_families_examples_run_as_one_program():
     exec("\n".join(blocks), {})
 
 
+def test_the_tutorial_runs_as_one_program():
+    """It checks each of its calls against dense attention."""
+    program = "\n".join(snippets("tutorial.md"))
+    assert program.count("\ncheck(") >= program.count("fmha.batch_prefill(") > 0
+    exec(program, {})
+
+
 def test_importing_fmha_loads_no_adapter():
     done = run_python("-c", "import sys, fmha; print(*sys.modules)")
     loaded = set(done.stdout.split())

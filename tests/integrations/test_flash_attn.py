@@ -24,7 +24,8 @@ def test_dense_keys_with_every_score_option():
     out, lse, probabilities = flash_attn_varlen_func(
         *tensors, CU_SEQLENS_K, 20, 37, 0.0, 0.2, False, (7, 2), 3.0, slopes, True, True
     )
-    assert_close((out, lse), *batch.args, **batch.options)
+    assert not lse.isneginf().any()
+    assert_close((out, lse.where(lse != torch.inf, -torch.inf)), *batch.args, **batch.options)
     assert probabilities.numel() == 0
 
 
@@ -105,6 +106,14 @@ def test_a_batched_row_without_keys_has_an_lse_of_plus_infinity(keys):
     assert (lse[..., : 5 - keys] == torch.inf).all()
     assert lse[..., 5 - keys :].isfinite().all()
     assert (out[:, : 5 - keys] == 0).all()
+
+
+def test_so_has_a_packed_row():
+    q, (k, v), starts = torch.randn(2, 4, 8), torch.randn(2, 1, 2, 8), torch.tensor([[0, 2], [0, 1]])
+    out, lse, _ = flash_attn_varlen_func(q, k, v, *starts, 2, 1, causal=True, return_attn_probs=True)
+    assert (lse[:, 0] == torch.inf).all()
+    assert lse[:, 1].isfinite().all()
+    assert not out[0].any()
 
 
 def test_a_batched_call_compiles():

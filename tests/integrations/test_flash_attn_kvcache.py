@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fmha.compat import flash_attn, flash_attn_interface
+from fmha.compat import _left_padding, flash_attn, flash_attn_interface
 from fmha.testing import assert_close, make_batch
-from tests.helpers import E4M3, assert_same_bits
+from tests.helpers import E4M3, assert_same_bits, run_python
 from tests.integrations.layouts import as_rows, batched
 from tests.integrations.recording import Recording
 
@@ -119,6 +119,42 @@ def test_left_padding_is_not_seen(attend, layout):
         assert_close(
             out[b], step.q[b], k, v, *one, seqlens_k=(end - start)[None], window_left=5, window_right=1
         )
+
+
+@pytest.mark.parametrize("layout", ["dense", "paged"])
+def test_left_padding_without_reading_the_lengths(layout, monkeypatch):
+    """This is a GPU's way."""
+    step, padding = Step(FA3, layout), torch.tensor([3, 0, 11])
+    expected = step(cache_leftpad=padding, causal=True)
+    monkeypatch.setattr(_left_padding, "live_slots", _left_padding.all_slots)
+    assert_same_bits(step(cache_leftpad=padding, causal=True), expected)
+
+
+@pytest.mark.parametrize("padding", [-1, 3])
+def test_left_padding_outside_its_request_is_refused(padding):
+    with pytest.raises(RuntimeError, match=f"request 1: cache_leftpad is {padding} and its length is 2"):
+        Step(FA2)(cache_leftpad=torch.tensor([0, padding, 0]))
+
+
+SHORT_REQUESTS_IN_WIDE_TABLES = """
+import torch
+from fmha.compat.flash_attn_interface import flash_attn_with_kvcache
+from tests.helpers import peak_growth_kib
+
+q, cache, lengths = torch.zeros(64, 1, 1, 8), torch.ones(1, 256, 1, 8), torch.full((64,), 25)
+table = torch.zeros(64, 512, dtype=torch.int32)
+attend = lambda table: flash_attn_with_kvcache(
+    q, cache, cache, cache_seqlens=lengths, cache_leftpad=lengths - 20, page_table=table
+)
+attend(table[:, :1])
+print(peak_growth_kib(lambda: attend(table)))
+"""
+
+
+def test_left_padding_costs_only_the_tokens_in_use():
+    child = run_python("-c", SHORT_REQUESTS_IN_WIDE_TABLES)
+    assert child.returncode == 0, child.stderr
+    assert int(child.stdout) < 4 * 1024
 
 
 def test_cache_batch_idx_picks_rows_of_the_table():

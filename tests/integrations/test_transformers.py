@@ -41,12 +41,11 @@ def test_forward(kind, padding):
     inputs = padded("left" if padding == "left" else "right")
     if padding == "holes":
         inputs["attention_mask"][:, 1::3] = 0
-    real = inputs["attention_mask"].bool()
     if padding == "none":
-        real = torch.ones_like(inputs.pop("attention_mask"), dtype=torch.bool)
+        del inputs["attention_mask"]
     with Recording() if kind == "llama" and padding != "none" else torch.no_grad():  # it allows no host read
         logits = ours(**inputs).logits
-    assert_near(logits[real], stock(**inputs).logits[real])
+    assert_near(logits, stock(**inputs).logits)  # in the rows of padding too
 
 
 @every_decoder

@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <cute/tensor.hpp>  // which brings the atoms, in the order that they need
 
-#include "arch/wgmma_descriptor.h"
+#include "arch/nvidia/wgmma_descriptor.h"
 
 using namespace cute;
 

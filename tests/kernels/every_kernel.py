@@ -5,10 +5,9 @@ import re
 import torch
 
 from fmha.testing import assert_close, make_batch
-from tests.helpers import E4M3, E4M3_FNUZ, FP16, assert_same_bits
+from tests.helpers import FP16, assert_same_bits
 
 _OPTIONS_OF_FEATURE = {
-    "fp8": {},
     "vectorized_cache": dict(layout="vectorized"),
     "slot_descales": dict(k_descale="page", v_descale="token"),
     "soft_cap": dict(logits_soft_cap=20.0),
@@ -16,7 +15,6 @@ _OPTIONS_OF_FEATURE = {
     "custom_mask": dict(mask_density=0.7),
     "batch_invariant": {},  # it would rule splits out
     "fp8_matmul": dict(fp8_matmul=True),
-    "e5m2": dict(cache_dtype=torch.float8_e5m2),
     "chunks": dict(attention_chunk=190),
     "chunk_ends": dict(causal=False),
     "key_spans": {},  # see below
@@ -28,11 +26,11 @@ _OPTIONS_OF_FEATURE = {
 def batch_for(config):
     """With all of the kernel's features, its fewest rows and a few more, and splits to combine."""
     # A kernel for prefill leaves the fewest rows to decode's, if they take the same calls.
-    fewest = config.min_rows if config.max_rows <= config.tile_rows else max(config.min_rows, 17)
+    fewest = config.min_rows if config.max_rows <= config.block_m else max(config.min_rows, 17)
     q_lens = [fewest, min(fewest + 21, config.max_rows)]
-    options = dict(heads=1, head_dim=config.head_size, v_head_dim=config.value_head_size, causal=True)
-    if "fp8" in config.features:
-        options["cache_dtype"] = E4M3_FNUZ if config.needs_fnuz else E4M3
+    options = dict(heads=1, head_dim=config.head_dim, v_head_dim=config.head_dim_v, causal=True)
+    if fp8 := [name for name in config.cache_dtypes if name.startswith("float8")]:
+        options["cache_dtype"] = getattr(torch, fp8[-1])
     options |= {key: x for feature in config.features for key, x in _OPTIONS_OF_FEATURE[feature].items()}
     if "key_indices" in config.features:  # a tile is then one token's heads
         q_lens, options["heads"], options["kv_heads"] = [1, 2], q_lens[1], 1
@@ -56,8 +54,11 @@ def target_of(device):
 
 
 def check_kernel(backend, config, monkeypatch):
-    monkeypatch.setenv("FMHA_WGMMA", str(int(config.uses_wgmma)))
+    """With default settings, but for those kernels that Hopper replaces by default."""
+    monkeypatch.delenv("FMHA_WGMMA", raising=False)
     batch = batch_for(config)
+    if config.speculates_softmax:
+        monkeypatch.setenv("FMHA_WGMMA", "0")
     names = backend.kernels_of(batch)
     if batch.q.element_size() == 2:
         assert config.name in names, "an earlier entry hides it"

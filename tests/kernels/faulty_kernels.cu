@@ -25,7 +25,7 @@ struct FaultyKernel : HarnessKernel {
       case 2: load<int>(input + 2); break;  // memcheck: misaligned
       case 3: store(input, 1); break;  // memcheck: which is an input
       case 4: load<int>(isa::GlobalAddress(&thread)); break;  // memcheck: to no argument
-      case 5: store(shared + kSharedBytes, 1); break;  // memcheck: outside the block's
+      case 5: store(shared + kSmemBytes, 1); break;  // memcheck: outside the block's
       case 6: load<int>(shared); break;  // initcheck: nothing wrote it
       case 7: if (first) store(shared, uint16_t{1}); isa::barrier(); load<int>(shared); break;  // initcheck: nothing wrote it
       case 8: fill(); isa::barrier(); if (first) store(shared, 1); if (other) load<int>(shared); break;  // racecheck: nothing to order it

@@ -1,4 +1,4 @@
-// Prints the work items that the host's plan and the planner's dealer make of batches of like decodes.
+// Prints the work items that the host's plan and the planner's allocator make of batches of like decodes.
 #include <cstdio>
 #include <cstdlib>
 
@@ -6,17 +6,17 @@
 
 using namespace fmha;
 
-// Arguments: target, compute units, KV heads, keys, by how much lengths may fall short of that, and FP8 or
-// not.
+// Arguments: target, compute units, KV heads, keys, by how much lengths may fall short of that, FP8 or not,
+// and an SM's KiB of shared memory.
 int main(int, char** argv) {
-  const Device device{"", "", Target(atoi(argv[1])), atoi(argv[2]), false};
+  const Device device{"", "", Target(atoi(argv[1])), atoi(argv[2]), atoi(argv[7]) * 1024};
   const int heads = atoi(argv[3]), keys = atoi(argv[4]), spread = atoi(argv[5]);
   for (int requests = 1; requests <= 256; ++requests) {
     PrefillParams params{};
-    params.out = {nullptr, 0, 0, 128, DType::bf16};
+    params.q = params.out = {nullptr, 0, 0, 128, DType::bf16};
     params.cache.k = params.cache.v = {nullptr, 0, 0, 0, 0, 0, 0, 128, DType::bf16};
     if (atoi(argv[6])) {
-      params.cache.k.type = params.cache.v.type = native_fp8(*device.target);
+      params.cache.k.type = params.cache.v.type = info_of(*device.target).native_fp8;
       params.max_seqlen_k_hint = keys;
     }
     params.cache.page_size = Divisor(16);
@@ -30,10 +30,9 @@ int main(int, char** argv) {
     std::vector<uint32_t> lengths;
     uint64_t work = 0;
     for (int i = 0; i < requests; ++i) work += lengths.emplace_back(keys - rand() % (spread + 1));
-    SplitDealer dealer(plan.schedule, 0, work);
-    std::printf("%d %u %u %ld", device.compute_units * plan.kernel->blocks_per_sm, plan.blocks,
-                plan.schedule.partial_tiles, long(plan.partials_bytes));
-    for (uint32_t length : lengths) std::printf(" %u", dealer.splits_of_next({1, length}));
+    SplitAllocator allocator(plan.schedule, 0, work);
+    std::printf("%u %u %ld", plan.blocks, plan.schedule.partial_tiles, long(plan.partials_bytes));
+    for (uint32_t length : lengths) std::printf(" %u", allocator.splits_of_next({1, length}));
     std::printf("\n");
   }
 }

@@ -47,7 +47,9 @@ BUDGETS = {
         {"instructions": 490, "more if masked": 200, "generic accesses": 0},
         {"instructions": 260, "waits for copies": 0},
     ],
-    ("80", "sm80_large_d128_bf16"): [{"stalls/HMMA": 10.5, "more if masked": 200, "generic accesses": 0}],
+    ("80", "sm80_prefill_m128_d128_bf16"): [
+        {"stalls/HMMA": 10.5, "more if masked": 200, "generic accesses": 0}
+    ],
 }
 
 

@@ -14,7 +14,14 @@ from tests.helpers import E4M3
 from tools.emulator import TARGETS
 from tools.emulator.build import HIP, run_compiler
 
-CARDS = {"MI300X": ("gfx942", 304), "MI355X": ("gfx950", 256), "H100": ("sm_90a", 132)}
+# The target, its SMs, the KiB of shared memory in each, and how many decode blocks that holds at D = 128.
+CARDS = {
+    "MI300X": ("gfx942", 304, 64, 2),
+    "MI355X": ("gfx950", 256, 160, 2),
+    "H100": ("sm_90a", 132, 228, 2),
+    "L4": ("sm_80", 58, 100, 1),
+    "RTX 4090": ("sm_80", 128, 100, 1),
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +32,8 @@ def program(tmp_path_factory):
 
 
 def plans(program, card, kv_heads, keys, spread, fp8):
-    target, units = CARDS[card]
-    arguments = map(str, [TARGETS.index(target), units, kv_heads, keys, spread, int(fp8)])
+    target, units, shared_kib, _ = CARDS[card]
+    arguments = map(str, [TARGETS.index(target), units, kv_heads, keys, spread, int(fp8), shared_kib])
     lines = subprocess.check_output([program, *arguments], text=True).splitlines()
     assert len(lines) == 256
     return [list(map(int, line.split())) for line in lines]
@@ -37,10 +44,9 @@ def test_rounds_are_full_wherever_there_is_the_work(program, subtests):
     lengths = [(2048, 0), (8191, 0), (8192, 0), (8192, 100), (32768, 0), (32768, 500)]
     for card, kv_heads, (keys, spread), fp8 in product(CARDS, (1, 8), lengths, (False, True)):
         most_splits = (keys - spread) // (256 if fp8 else 128)  # of a step for each warp
+        resident = CARDS[card][1] * CARDS[card][3]
         with subtests.test(card=card, kv_heads=kv_heads, keys=keys, spread=spread, fp8=fp8):
-            for resident, grid, partial_tiles, scratch, *splits in plans(
-                program, card, kv_heads, keys, spread, fp8
-            ):
+            for grid, partial_tiles, scratch, *splits in plans(program, card, kv_heads, keys, spread, fp8):
                 blocks = sum(splits) * kv_heads
                 assert blocks <= grid
                 assert sum(count for count in splits if count > 1) <= partial_tiles

@@ -9,10 +9,12 @@ from fmha.code_objects import Kernel
 from tools.cross_compile import problems_of
 from tools.emulator.build import run_compiler
 from tools.machine_code import CompiledKernel, Instruction
+from tools.mutate.mutants import find_mutants
+from tools.mutate.survivors import EXPLAINED
 from tools.report import main_loop, rescales
 from tools.report.__main__ import regressions
 
-ATTENTION = "9attentionINS_26gfx942_pipelined_d128_bf16E"
+ATTENTION = "9attentionINS_29gfx942_prefill_m256_d128_bf16E"
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,11 @@ def test_cross_compile_check(resources, opcode, problems):
         problems_of(CompiledKernel("gfx942", Kernel(ATTENTION, **resources), [Instruction(0, opcode, "")]))
         == problems
     )
+
+
+def test_the_mutants_fit_the_source():
+    """Only ci/nightly runs them. Finding them fails if a planted fault's text has changed."""
+    assert EXPLAINED.keys() <= {mutant.name for mutant in find_mutants()}
 
 
 def test_main_loop_leaves_out_the_masked_branch():
@@ -58,8 +65,8 @@ def test_rescales_are_counted_by_warp_and_step():
     """One row of the first warp rises by 3 with each of seven steps, and no row of the second does."""
     logits = torch.zeros(64, 7 * 32)
     logits[5] = torch.arange(7 * 32) // 32 * 3
-    assert rescales.count_steps(logits, lag=0) == (6, 12)
-    assert rescales.count_steps(logits, lag=8) == (2, 12)
+    assert rescales.count_steps(logits, threshold=0) == (6, 12)
+    assert rescales.count_steps(logits, threshold=8) == (2, 12)
 
 
 def test_only_worse_counts_fail_the_report():

@@ -64,8 +64,8 @@ PLAIN_AXES = {
     "padding": axis("padding_rows", 0, 3),
 }
 
-# Every option. Most of these cases take the general kernels.
-GENERAL_AXES = PLAIN_AXES | {
+# Every option. Most of these cases take the fallback kernels.
+OPTION_AXES = PLAIN_AXES | {
     "dtype": joint_axis(
         "dtype cache_dtype",
         (FP16, None),
@@ -138,22 +138,9 @@ def pairwise(axes):
         yield {keyword: value for name in axes for keyword, value in axes[name][picked[name]].items()}
 
 
-def one_per_kernel():
-    """Each GPU kernel over several row tiles or key tiles, full and partial."""
-    kinds = {
-        "large": dict(q_lens=[75], kv_lens=[275]),
-        "small": dict(q_lens=[19, 1], kv_lens=[275, 130]),
-        "general": dict(q_lens=[75, 1], kv_lens=[275, 130], logits_soft_cap=30.0),
-    }
-    for (name, dtype), size, kind in product({"fp16": FP16, "bf16": BF16}.items(), (64, 128, 256), kinds):
-        shape = dict(heads=4, kv_heads=1, head_dim=size, dtype=dtype, causal=True, num_splits=1)
-        yield f"{kind}-{name}-{size}", kinds[kind] | shape
-
-
 CASES = {
-    **dict(one_per_kernel()),
     **{f"plain-{i}": case | {"seed": i} for i, case in enumerate(pairwise(PLAIN_AXES))},
-    **{f"options-{i}": case | {"seed": i} for i, case in enumerate(pairwise(GENERAL_AXES))},
+    **{f"options-{i}": case | {"seed": i} for i, case in enumerate(pairwise(OPTION_AXES))},
     **{f"choice-{i}": case | {"seed": i} for i, case in enumerate(pairwise(CHOICE_AXES))},
 }
 

@@ -3,13 +3,20 @@
 import pytest
 import torch
 
+import fmha
 from fmha.testing import make_batch
-from tests.backends import on
+from tests.backends import ROWS_FOR_KERNEL, kinds, on
 from tests.helpers import BF16, FP16, FP32
 from tests.ops.cases import CASES, build
 
 
-@pytest.mark.parametrize("name", CASES)
+def marks_of(name):
+    batch = build(**CASES[name])
+    kernels = fmha.explain(*batch.args, target="sm_90a", **batch.options)
+    return [] if any("wgmma" in kernel for kernel in kernels) else [pytest.mark.no_wgmma]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
 def test_case(backend, name):
     print(CASES[name])  # shown when the case fails
     batch = build(**CASES[name])
@@ -25,18 +32,41 @@ def test_case_in_fp32(backend, name):
     backend.check(build(**CASES[name] | {"dtype": FP32}))
 
 
+@kinds(*ROWS_FOR_KERNEL, "fallback")
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=["fp16", "bf16"])
+def test_several_tiles_of_rows_and_keys(backend, dtype, head_dim, kind):
+    """The last tile of each is partial."""
+    options = dict(mask_density=0.9, heads=4, kv_heads=1) if kind == "fallback" else dict(heads=1)
+    q_len = 260 if kind == "long prefill" else ROWS_FOR_KERNEL.get(kind, 35)
+    batch = make_batch([q_len], [275], head_dim=head_dim, dtype=dtype, causal=True, **options)
+    backend.check(backend.expect_kernel(kind_at(backend, kind, head_dim), batch))
+
+
+def kind_at(backend, kind, head_dim):
+    """Above head size 128, mma.sync has no kernel of its own for long prefills."""
+    if kind == "long prefill" and head_dim > 128 and backend.gpu_like:
+        longest = backend.kernels_of(make_batch([130], [1], heads=1, head_dim=head_dim))[0]
+        return "short prefill" if longest.startswith("sm80") else kind
+    return kind
+
+
+@kinds()
 @pytest.mark.parametrize("head_dim", range(8, 257, 8))
-def test_every_head_size(backend, head_dim):
+def test_every_head_size(backend, head_dim, kind):
+    """A head size that is no multiple of 64 gives no stray access or wrong result (flashinfer 4299)."""
     # Neighbouring heads and V follow K in memory, so a read of padding channels picks up real values.
     shape = dict(heads=2, head_dim=head_dim, dtype=(FP16, BF16)[head_dim // 8 % 2], causal=True)
-    backend.check(make_batch([5], [37], **shape, layout="interleaved"))
-    backend.check(make_batch([5], [37], **shape, v_head_dim=264 - head_dim, layout="vectorized"))
+    batch = make_batch([ROWS_FOR_KERNEL[kind]], [37], **shape, layout="interleaved")
+    backend.check(backend.expect_kernel(kind_at(backend, kind, head_dim), batch))
 
 
-@pytest.mark.parametrize("head_dim", [72, 80, 96])
-def test_odd_head_size_on_the_large_tile(backend, head_dim):
-    """A head size that is no multiple of 64 gives no stray access or wrong result (flashinfer 4299)."""
-    backend.check(make_batch([140], [150], heads=1, head_dim=head_dim, causal=True))
+@pytest.mark.no_wgmma
+@pytest.mark.parametrize("head_dim", range(8, 257, 8))
+def test_every_head_size_beside_another_for_v(backend, head_dim):
+    shape = dict(heads=2, head_dim=head_dim, v_head_dim=264 - head_dim, dtype=(FP16, BF16)[head_dim // 8 % 2])
+    batch = make_batch([5], [37], **shape, causal=True, layout="vectorized")
+    backend.check(backend.expect_kernel("fallback", batch))
 
 
 @pytest.mark.parametrize("rows", [15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257])
@@ -61,7 +91,8 @@ def test_requests_share_a_prefix(backend):
 
 
 @pytest.mark.parametrize("direction", [1, -1], ids=["rising", "falling"])
-@pytest.mark.parametrize("q_len", [2, 130])
-def test_maximum_moves_from_tile_to_tile(backend, q_len, direction):
+@kinds()
+def test_maximum_moves_from_tile_to_tile(backend, kind, direction):
     scores = direction * torch.linspace(-6, 6, 300)[:, None, None]
-    backend.check(make_batch([q_len], [300], heads=1, q=1, k=scores))
+    batch = make_batch([ROWS_FOR_KERNEL[kind]], [300], heads=1, q=1, k=scores)
+    backend.check(backend.expect_kernel(kind, batch))

@@ -11,6 +11,8 @@ from fmha.testing import make_batch
 from tests.backends import GPU_LIKE, on
 from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, FP32, strided
 
+pytestmark = pytest.mark.no_wgmma
+
 
 def zeros(*shape, dtype=FP16):
     return torch.zeros(shape).to(dtype)
@@ -115,10 +117,10 @@ WRONG_PREFILL = {
         "float16",
     ),
     "sink_logits size": (dict(sink_logits=torch.zeros(2)), "sink_logits"),
-    "sink_logits dtype": (dict(sink_logits=zeros(4)), "sink_logits", "float32"),
+    "sink_logits dtype": (dict(sink_logits=ints(4)), "sink_logits", "float32"),
     "alibi_slopes size": (dict(alibi_slopes=torch.zeros(2)), "alibi_slopes"),
     "alibi_slopes rows": (dict(alibi_slopes=torch.zeros(3, 4)), "alibi_slopes"),
-    "alibi_slopes dtype": (dict(alibi_slopes=zeros(4)), "alibi_slopes"),
+    "alibi_slopes dtype": (dict(alibi_slopes=ints(4)), "alibi_slopes"),
     "mask alone": (MASK | dict(mask_indptr=None), "mask_indptr"),
     "mask_indptr alone": (MASK | dict(custom_mask=None), "custom_mask"),
     "mask dtype": (MASK | dict(custom_mask=torch.ones(61)), "custom_mask", "bool"),

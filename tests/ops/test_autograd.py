@@ -1,6 +1,8 @@
 """The ops have no derivatives: they work in grad mode, and asking for a derivative raises."""
 
+import gc
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -139,9 +141,90 @@ def test_views_of_a_pool_take_keys_that_require_grad(halves, compiler):
     for _ in range(2):
         out = run(k, *caches)
         assert_same_bits([out.detach(), pool.detach()], [expected, expected_pool])
-    assert not (compiler and pool.requires_grad)  # or the step would copy it
     with pytest.raises(RuntimeError, match="inference"):
         out.sum().backward()
+
+
+def append_from(w, k_cache, v_cache):
+    fmha.append_kv(2 * w, 3 * w, k_cache, v_cache, SLOTS)
+    return v_cache.sum()
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("halves", HALVES)
+def test_no_gradient_through_a_written_cache_is_lost(halves, compiler, caplog):
+    w, pool = torch.ones(3, 2, 64, requires_grad=True), torch.zeros(2, 1, 16, 2, 64)
+    caches = HALVES[halves](pool)
+    torch.compiler.reset()
+    inside = (torch.compile(append_from, backend=compiler) if compiler else append_from)(w, *caches)
+    for total in (inside, caches[0].sum(), caches[1].sum(), pool.sum()):
+        with pytest.raises(RuntimeError, match="inference"):
+            torch.autograd.grad(total + w.sum(), w, retain_graph=True)
+    assert ("Call it under torch.no_grad()" in caplog.text) == bool(compiler)
+
+
+def test_nor_through_a_cache_that_a_compiled_function_makes():
+    torch.compiler.reset()
+    w = torch.ones(3, 2, 64, requires_grad=True)
+    run = torch.compile(lambda w: append_from(w, *torch.zeros(2, 1, 16, 2, 64)), backend="aot_eager")
+    total = run(w)
+    assert total == 3 * w.numel()
+    with pytest.raises(RuntimeError, match="inference"):
+        (total + w.sum()).backward()
+
+
+def test_layers_that_were_unbound_from_one_pool_take_their_turns():
+    k, pool = torch.nn.Linear(64, 64)(BATCH.q), torch.zeros(3, 2, 1, 16, 2, 64)
+    *written, only_read = [layer.unbind() for layer in pool]
+    for k_cache, v_cache in written * 2:
+        fmha.append_kv(k, -k, k_cache, v_cache, SLOTS)
+    assert not attend(BATCH.q, *only_read).any()
+    assert torch.equal(pool[:2, 1, 0, :3], -k.expand(2, -1, -1, -1))
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("halves", HALVES)
+def test_a_pool_that_has_a_history_is_cut_into_halves_again(halves, compiler):
+    def step(k, k_cache, v_cache):
+        fmha.append_kv(k, -k, k_cache, v_cache, SLOTS)
+        return attend(BATCH.q, k_cache, v_cache)
+
+    torch.compiler.reset()
+    run = torch.compile(step, backend=compiler, fullgraph=True) if compiler else step
+    w, pool = torch.ones((), requires_grad=True), torch.zeros(2, 1, 16, 2, 64)
+    for i in range(3):
+        out = run(w * i * BATCH.q, *HALVES[halves](pool))
+        assert torch.equal(out, step(i * BATCH.q, *torch.zeros_like(pool)))
+        with pytest.raises(RuntimeError, match="inference"):
+            (out.sum() + w).backward()
+
+
+@pytest.mark.parametrize("halves", HALVES)
+def test_detaching_a_pool_frees_its_history(halves):
+    w, pool, activations = torch.ones(3, 2, 64, requires_grad=True), torch.zeros(2, 1, 16, 2, 64), []
+    for _ in range(3):
+        x = torch.randn(3, 2, 64)
+        append_from(w * x, *HALVES[halves](pool))
+        activations.append(weakref.ref(x))
+        pool = pool.detach()
+    del x
+    gc.collect()
+    assert [activation() for activation in activations] == [None] * 3
+    assert not attend(BATCH.q, *HALVES[halves](pool)).requires_grad
+
+
+def test_a_module_with_parameters_and_a_cache_is_exported():
+    class Layer(torch.nn.Linear):
+        def forward(self, x, pool):
+            k_cache, v_cache = pool.unbind()
+            append_from(super().forward(x), k_cache, v_cache)
+            return attend(x, k_cache, v_cache)
+
+    layer, pools = Layer(64, 64), [torch.zeros(2, 1, 16, 2, 64) for _ in range(3)]
+    program = torch.export.export(layer, (BATCH.q, pools[0]))
+    expected = layer(BATCH.q, pools[0])
+    for form, pool in zip((program, program.run_decompositions()), pools[1:], strict=True):
+        assert_same_bits([form.module()(BATCH.q, pool), pool], [expected, pools[0]])
 
 
 @pytest.mark.parametrize("views", [lambda x: [x[0], x[1]], torch.unbind], ids=["indexed", "unbound"])
@@ -176,7 +259,7 @@ def python_files_on_the_way(call):
 def test_only_grad_mode_pays_for_the_autograd_kernel(function, mode):
     with mode():
         files = python_files_on_the_way(lambda: FUNCTIONS[function](BATCH.q))
-    assert ("_autograd.py" in files) == (mode is torch.enable_grad)
+    assert ("autograd.py" in files) == (mode is torch.enable_grad)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -1,11 +1,16 @@
-"""With `batch_invariant` a row has the same bits in a whole prefill, a chunk or a decode, in any batch."""
+"""With `batch_invariant` a row has the same bits in a whole prefill, a chunk or a decode, in any batch.
+
+They stay the same under any options that show it the same keys with the same scores.
+"""
 
 import pytest
 import torch
 
 from fmha.testing import assert_close, make_batch
 from tests.backends import GPU_LIKE, on
-from tests.helpers import BF16, E4M3, FP16, FP32, MLA, assert_same_bits, by_token
+from tests.helpers import BF16, E4M3, FP16, FP32, MLA, assert_same_bits, by_token, rows_of
+
+pytestmark = pytest.mark.no_wgmma
 
 OPTIONS = {
     "causal": dict(),
@@ -97,7 +102,7 @@ def test_chosen_keys_and_large_heads(backend, name, set_threads):
 
 
 @pytest.mark.parametrize("window", [None, (56, 0), (-44, 3), (-4000, 3)], ids=str)
-def test_rows_on_either_side_of_a_long_sums_segment(backend, window, set_threads):
+def test_rows_on_either_side_of_a_flush(backend, window, set_threads):
     """Their windows begin on either side of the segment's start, or far after it."""
     segment = 4096 if backend.gpu_like else 6144
     options = dict(window_left=segment + window[0], sink_tokens=window[1]) if window else {}
@@ -120,3 +125,89 @@ def test_alibi_distances_that_fp32_cannot_count(backend, set_threads):
         request(backend, 120, 300, q_offsets=[far], window_left=far - 7, alibi_slopes=slopes),
         set_threads,
     )
+
+
+def as_a_mask(visible):
+    return dict(custom_mask=visible.flatten(), mask_indptr=torch.tensor([0, visible.numel()]))
+
+
+def options_that_change_nothing(batch):
+    rows, heads, _ = batch.q.shape
+    keys, slots = int(batch.options["seqlens_k"]), batch.k_cache.shape[:3]
+    in_order = torch.arange(keys).expand(rows, -1)
+    return {
+        "no spans": dict(key_spans=torch.full((rows, 2), -1)),
+        "spans inside the window": dict(key_spans=torch.arange(keys - rows, keys)[:, None].expand(-1, 2)),
+        "one chunk": dict(attention_chunk=keys),
+        "a mask of ones": as_a_mask(torch.ones(rows, keys, dtype=torch.bool)),
+        "every key listed in order": dict(key_indices=in_order),
+        "every block listed in order": dict(key_indices=in_order[:, : keys // 8 + 1], key_block_size=8),
+        "no sink": dict(sink_logits=torch.full((heads,), -torch.inf)),
+        "slopes of 0": dict(alibi_slopes=torch.zeros(1, heads)),
+        "descales of 1": dict(k_descale=torch.ones(1), v_descale=torch.ones(1), q_descale=torch.ones(1)),
+        "descales of 1 for each token": dict(k_descale=torch.ones(slots), v_descale=torch.ones(slots)),
+    }
+
+
+MODELS = {
+    "fp16": dict(dtype=FP16, head_dim=64, softmax_scale=0.7),  # some probabilities are subnormal
+    "bf16 with a window": dict(dtype=BF16, head_dim=128, window_left=101, sink_tokens=3),
+    "FP8 with a soft cap": dict(dtype=BF16, cache_dtype=E4M3, head_dim=256, logits_soft_cap=5.0),
+    "ALiBi": dict(alibi_slopes=torch.linspace(0.01, 0.3, 4), window_left=90),
+    "MLA": MLA | dict(heads=2, dtype=BF16),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_an_option_that_changes_nothing_changes_no_bit(backend, model):
+    rows = 8 if backend.emulated else 40
+    # With spans, the slots between the sinks and the window are live.
+    batch = request(backend, rows, 200, key_spans=[(-1, -1)] * rows, **MODELS[model]).replace(key_spans=None)
+    expected = backend.check(batch)
+    differing = [
+        name
+        for name, options in options_that_change_nothing(batch).items()
+        if not options.keys() & MODELS[model].keys()
+        and not all(map(torch.equal, backend.run(batch, **options), expected))
+    ]
+    assert differing == []
+
+
+def test_a_text_request_alone_and_beside_an_image(backend):
+    both = make_batch([32, 20], [200, 20], heads=2, dtype=BF16, causal=True, batch_invariant=True)
+    spans = torch.tensor([[-1, -1]] * 32 + [[2, 17]] * 20)
+    alone = both.replace(
+        q=both.q[:32],
+        cu_seqlens_q=both.cu_seqlens_q[:2],
+        page_table=both.page_table[:1],
+        seqlens_k=both.options["seqlens_k"][:1],
+    )
+    assert_same_bits(rows_of(backend.check(both, key_spans=spans), slice(32)), backend.run(alone))
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_the_shape_of_a_descale_changes_no_bit(backend, dtype):
+    batch = request(backend, 8, 100, dtype=dtype, cache_dtype=E4M3)
+    pages, page_size, heads, _ = batch.k_cache.shape
+    k, v = torch.tensor([0.3, 0.7]), torch.tensor([1.1, 0.09])
+    expected = backend.check(batch, k_descale=k, v_descale=v)
+    for shape in ((1, heads), (pages, 1, heads), (pages, page_size, heads)):
+        assert_same_bits(backend.run(batch, k_descale=k.expand(shape), v_descale=v.expand(shape)), expected)
+
+
+@pytest.mark.parametrize("sinks", [0, 5])
+def test_a_window_given_as_a_mask_or_a_span_across_segments(backend, sinks):
+    """A long row's sums are flushed between segments. The mask's call walks segments that the others skip."""
+    segment = 4096 if backend.gpu_like else 6144
+    rows, keys, left = 4, 3 * segment + 40, 150
+    shape = dict(heads=16, kv_heads=1, head_dim=8, window_left=left, sink_tokens=sinks)
+    batch = request(backend, rows, keys, **shape).replace(q_offsets=torch.tensor([2 * segment - 2]))
+    batch.k_cache.normal_(), batch.v_cache.normal_()  # no slot is dead under the mask
+    batch.page_table.copy_(torch.arange(batch.page_table.numel()) % len(batch.k_cache))
+    expected = backend.check(batch)
+
+    position, key = torch.arange(rows)[:, None] + 2 * segment - 2, torch.arange(keys)
+    visible = (key <= position) & ((key >= position - left) | (key < sinks))
+    assert_same_bits(backend.run(batch, causal=False, window_left=-1, **as_a_mask(visible)), expected)
+    spans = torch.cat([position - left, position], 1)
+    assert_same_bits(backend.run(batch, window_left=0, key_spans=spans), expected)

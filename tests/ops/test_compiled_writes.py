@@ -231,7 +231,15 @@ def test_an_exported_program_holds_the_public_op():
 
 
 def test_code_cached_for_other_versions_is_not_used():
+    tags = []
+
+    def backend(module, _inputs):
+        tags.append(torch.compiler.config.cache_key_tag)
+        return module
+
     with torch.compiler.config.patch(cache_key_tag="theirs"):
-        append = torch.compile(fmha.append_kv, backend="eager", fullgraph=True)
+        append = torch.compile(fmha.append_kv, backend=backend, fullgraph=True)
         append(*torch.zeros(2, 1, H, D), *torch.zeros(2, P, S, H, D), torch.arange(1))
-        assert torch.compiler.config.cache_key_tag.startswith("theirs[fmha ")
+        torch.compile(torch.neg, backend=backend)(torch.zeros(1))
+    assert tags[0].startswith("theirs[fmha ")
+    assert tags[1] == "theirs"

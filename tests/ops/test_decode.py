@@ -11,9 +11,8 @@ on_gpus = on(*GPU_LIKE)
 
 
 def decoded(backend, batch):
-    [kernel] = backend.kernels_of(batch)
-    assert "_decode_" in kernel
-    return batch
+    assert len(backend.kernels_of(batch)) == 1
+    return backend.expect_kernel("decode", batch)
 
 
 def steps(q_lens, kv_lens, **options):

@@ -6,6 +6,8 @@ import torch
 from fmha.testing import assert_close, make_batch
 from tests.helpers import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, MLA, assert_rows, assert_same_bits, rows_of
 
+pytestmark = pytest.mark.no_wgmma
+
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from fmha.testing import make_batch, reference
 from tests.backends import on
 from tests.helpers import BF16, FP16, FP32, assert_lse, assert_rows, assert_same_bits, by_token, strided
 
+pytestmark = pytest.mark.no_wgmma
+
 
 def random_parts(parts, rows, heads, size, dtype):
     draw = torch.Generator().manual_seed(0)

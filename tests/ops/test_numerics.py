@@ -5,15 +5,16 @@ import math
 import pytest
 import torch
 
+from tests.backends import ROWS_FOR_KERNEL
 from tests.helpers import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, assert_lse, assert_rows, by_token, ramp, simple
 
-both_tiles = pytest.mark.parametrize("q_len", [1, 129], ids=["small tile", "large tile"])
+every_kernel = pytest.mark.parametrize("q_len", ROWS_FOR_KERNEL.values(), ids=ROWS_FOR_KERNEL)
 descale_forms = pytest.mark.parametrize(
     "form", [(1,), (3, 1, 1), (3, 16, 1)], ids=["tensor", "page", "token"]
 )
 
 
-@both_tiles
+@every_kernel
 def test_very_negative_scores_are_not_masked(backend, q_len):
     """No finite number stands for a masked score, since a real one can lie below it (flashinfer 4267)."""
     out, lse = backend.run(simple([q_len], [2], head_dim=128, q=1, k=-1024, v=by_token([1, 3]), causal=False))
@@ -21,7 +22,7 @@ def test_very_negative_scores_are_not_masked(backend, q_len):
     assert_lse(lse, -1024 * math.sqrt(128) + math.log(2))
 
 
-@both_tiles
+@every_kernel
 @pytest.mark.parametrize(("kv_len", "num_splits"), [(1, 0), (200, 1), (200, 3)])
 def test_huge_scores(backend, q_len, kv_len, num_splits):
     """A huge score minus the row's maximum is exactly 0, so the result is not NaN (pytorch 121558)."""

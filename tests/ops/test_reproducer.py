@@ -82,7 +82,7 @@ def test_lengths_around_tile_edges(backend, page_size, layout, descale):
         if descale != "none":
             one = torch.ones((-(-kv_len // page_size), 1, 1) if descale == "page" else 1)
             options |= dict(k_descale=one, v_descale=one)
-        for q_len in (1, 129):  # the small tile and the large one
+        for q_len in (1, 129):  # the decode kernel and that for long prefills
             batches.append(ramp([q_len], [kv_len], **options))
             # An empty last request has no entry of its own: its first one would be the unreadable page.
             batches.append(ramp([q_len, 1], [kv_len, 0], table="csr", **options))

@@ -48,7 +48,7 @@ def test_batch_mates_change_no_bit(backend, q_len, kv_len, options):
     q_lens, kv_lens = [1 + i % 3 for i in range(64)], [3 + i for i in range(64)]
     q_lens[20], kv_lens[20] = q_len, kv_len
     if q_len < 512:
-        q_lens[40] = 300  # a mate that takes the large tile
+        q_lens[40] = 300  # a mate that takes the kernel for long prefills
     crowd = make_batch(q_lens, kv_lens, heads=1, causal=True, num_splits=1, **options)
     rows = slice(*crowd.cu_seqlens_q[20:22].tolist())
     alone = crowd.replace(

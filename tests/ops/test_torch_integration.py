@@ -51,11 +51,16 @@ def test_options_have_the_types_of_the_schema():
     types |= {"SymInt": int | torch.Tensor, "int": int, "float": float, "bool": bool}
     text = str(torch.ops.fmha.batch_prefill.default._schema)
     arguments = torch.ops.fmha.batch_prefill.default._schema.arguments
-    assert fmha.ops.Options.__annotations__ == {
-        a.name: types["SymInt" if f"SymInt {a.name}=" in text else str(a.type)]
-        for a in arguments
-        if a.kwarg_only
-    }
+    numbers = dict.fromkeys(["q_descale", "k_descale", "v_descale"], torch.Tensor | float | None)
+    assert (
+        fmha.ops.Options.__annotations__
+        == {
+            a.name: types["SymInt" if f"SymInt {a.name}=" in text else str(a.type)]
+            for a in arguments
+            if a.kwarg_only
+        }
+        | numbers
+    )
 
 
 def test_every_option_is_documented():

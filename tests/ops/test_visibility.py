@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+import fmha
+from fmha.testing import reference
 from tests.helpers import INT32_MAX, assert_lse, assert_rows, by_token, ramp, simple
 
 INT64_MAX = 2**63 - 1
@@ -111,6 +113,20 @@ def test_sink_tokens_count_once_beside_the_window(backend, sink_tokens, expected
     out, lse = backend.run(ramp([1], [600], window_left=1, sink_tokens=sink_tokens, num_splits=num_splits))
     assert_rows(out, expected)
     assert_lse(lse, math.log(min(600, sink_tokens + 2)))
+
+
+def test_a_mask_whose_rows_are_padded_to_the_page(backend):
+    """Read as a 2 x 3 matrix, it would show the second row no key."""
+    padded = dict(custom_mask=torch.tensor([1, 0, 0, 0, 0, 0, 1, 0]).bool(), mask_indptr=torch.tensor([0, 8]))
+    batch = ramp([2], [3], causal=False, **padded)
+    with pytest.raises(
+        RuntimeError, match="2 x 3 mask needs exactly 6 entries, but mask_indptr gives it 0 to 8"
+    ):
+        fmha.validate(*batch.args, **batch.options)
+    with pytest.raises(ValueError, match="2 x 3 mask has 6"):
+        reference(*batch.args, **batch.options)
+    if backend.gpu_like:
+        assert all(result.isnan().all() for result in backend.run(batch))
 
 
 def test_tree_mask(backend):

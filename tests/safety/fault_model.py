@@ -55,7 +55,7 @@ def _verdict(batch, lists, b, q_len):
         return Verdict.BAD_LENGTH
     if "mask_indptr" in lists and q_len * kv_len:
         begin, end = lists["mask_indptr"][b : b + 2]
-        if not 0 <= begin <= min(end, len(batch.options["custom_mask"])) - q_len * kv_len:
+        if not 0 <= begin == end - q_len * kv_len or end > len(batch.options["custom_mask"]):
             return Verdict.BAD_LENGTH
 
     keys = _checked_keys(batch.options, int(batch.cu_seqlens_q[b]), offset, q_len, kv_len)

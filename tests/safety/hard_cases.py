@@ -27,7 +27,7 @@ def ragged_with_an_empty_request_last(backend):
 
 
 def more_tiles_than_stages(backend):
-    backend.check(batch_of([66], [530], num_splits=1))
+    backend.check(backend.expect_kernel("long prefill", batch_of([66], [530], num_splits=1)))
 
 
 def items_of_every_kind_in_one_persistent_block(backend):
@@ -55,8 +55,8 @@ def windows_and_sinks_with_split_keys(backend):
 
 
 def warps_that_see_different_keys(backend):
-    """Some finish early, see only sinks or have no key, and windows end within a run of a vectorized V."""
-    # Scores of zero move no origin, so nothing else leads a turn to its rare branch.
+    """Some finish early, see only sinks or have no key, and windows end within a vector of a vectorized V."""
+    # Scores of zero raise no maximum, so nothing else leads an iteration to its rare branch.
     backend.check(batch_of([128], [140], num_splits=1, q=0, alibi_slopes=torch.tensor([0.01, 0.02])))
     for layout in ("nhd", "vectorized"):
         backend.check(batch_of([70, 65], [333, 0], window_left=150, layout=layout, num_splits=1))
@@ -77,10 +77,11 @@ def rows_outside_the_keys(backend):
         backend.check(batch_of([60, 3, 2, 1, 1], [30, 70, 90, 9, 9], q_offsets=offsets, **window))
 
 
-def everything_of_the_general_kernel(backend):
+def everything_of_the_fallback_kernel(backend):
     for layout in ("nhd", "vectorized"):
         stored = dict(cache_dtype=E4M3, k_descale="token", v_descale="token", layout=layout)
-        backend.check(batch_of([5, 2], [43, 77], **stored, window_left=20, mask_density=0.8, num_splits=2))
+        batch = batch_of([5, 2], [43, 77], **stored, window_left=20, mask_density=0.8, num_splits=2)
+        backend.check(backend.expect_kernel("fallback", batch))
     backend.check(batch_of([3], [21], layout="vectorized"))
 
 
@@ -118,13 +119,14 @@ def products_in_fp8(backend):
     for layout in ("nhd", "vectorized"):
         fp8 = dict(heads=17, dtype=backend.native_fp8, fp8_matmul=True, layout=layout, num_splits=1)
         backend.check(batch_of([2, 1], [300, 0], **fp8, window_left=200, sink_tokens=3))
+        backend.check(batch_of([2], [300], **fp8 | dict(num_splits=2)))
         good = batch_of([1, 1], [20, 20], **fp8)
         _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, 4))
 
 
-def the_small_prefill_kernel(backend):
-    """`batch_invariant` sends all rows to it."""
-    good = batch_of([2, 40, 1], [20, 130, 0], batch_invariant=True, causal=False)
+def the_short_prefill_kernel(backend):
+    """Each request has too many rows for a decode kernel, and too few for a full prefill block."""
+    good = backend.expect_kernel("short prefill", batch_of([9, 30, 9], [20, 130, 0], causal=False))
     backend.check(good, causal=True, window_left=70, sink_tokens=3)
     _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, 11))
 
@@ -163,6 +165,8 @@ def bad_lengths(backend):
 
     good = batch_of([2, 2], [20, 20], num_splits=1, mask_density=0.9)
     _spoils_only(backend, good, [1], custom_mask=good.options["custom_mask"][:-1].clone())
+    longer = torch.cat([good.options["custom_mask"]] * 2)
+    _spoils_only(backend, good, [1], custom_mask=longer, mask_indptr=torch.tensor([0, 40, 81]))
 
 
 def a_table_so_long_that_its_capacity_wraps(backend):
@@ -200,6 +204,14 @@ def spans(backend):
     )
     # The row lies so far past the keys that its window is empty, and its span ends among the sinks.
     backend.check(batch_of([1], [90], q_offsets=[200], window_left=9, sink_tokens=40, key_spans=[(2, 4)]))
+
+
+def spans_far_from_the_window(backend):
+    """The tiles in between are skipped: some of them hold another row's span or sinks, or there is none."""
+    for chosen in ([(0, 9), (200, 210)], [(2, 4), (2, 4)], [(483, 484), (0, -1)]):
+        backend.check(batch_of([2], [500], window_left=9, sink_tokens=70, key_spans=chosen, num_splits=1))
+    # A row past the keys has an empty window, which leaves no gap.
+    backend.check(batch_of([1], [200], q_offsets=[900], window_left=9, key_spans=[(100, 110)]))
 
 
 def a_dead_slot_first_in_the_pool(backend):
@@ -245,7 +257,7 @@ def appending(backend):
 def merging(backend):
     outs = torch.tensor([torch.nan, 1, 3], dtype=BF16).view(3, 1, 1, 1).repeat(1, 3, 1, 24)
     lses = torch.tensor([-torch.inf, 200, 200]).view(3, 1, 1).repeat(1, 1, 3)
-    # Rows of whole packets, of a packet and a part, and off the packets' alignment.
+    # Rows of whole 16-byte vectors, of a vector and a part, and off the vectors' alignment.
     for channels in (slice(16), slice(14), slice(1, 17)):
         assert_rows(backend.merge_states(outs[..., channels], lses)[0], 2)
 
@@ -257,7 +269,7 @@ HARD_CASES = [
     unusual_scores_in_tiles_that_need_no_mask,
     decodes_in_both_layouts,
     products_in_fp8,
-    the_small_prefill_kernel,
+    the_short_prefill_kernel,
     many_splits_of_few_rows,
     bad_page_ids,
     bad_page_ids_under_many_rows,
@@ -266,7 +278,7 @@ HARD_CASES = [
     bad_row_offsets,
     appending,
     merging,
-    everything_of_the_general_kernel,
+    everything_of_the_fallback_kernel,
     windows_and_sinks_with_split_keys,
     rows_outside_the_keys,
     warps_that_see_different_keys,
@@ -274,6 +286,7 @@ HARD_CASES = [
     rows_alone_and_together_at_a_segments_end,
     chunks,
     spans,
+    spans_far_from_the_window,
     a_dead_slot_first_in_the_pool,
     key_lists,
 ]

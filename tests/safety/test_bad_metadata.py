@@ -63,7 +63,7 @@ REQUEST_FAULTS = [
         Fault("q_offsets", 2, offset, (2,), dict(q_offsets=[0] * 5))
         for offset in (2**31, -(2**31) - 1, 2**32)
     ),
-    Fault("seqlens_k", 4, 10, (4,), MASKED),
+    *(Fault("seqlens_k", 4, length, (4,), MASKED) for length in (8, 10)),  # too many entries, and too few
     *(Fault("mask_indptr", 0, start, (0,), MASKED) for start in (-1, INT32_MAX, 2**32, 2**63 - 1)),
 ]
 ROW_FAULTS = [
@@ -114,7 +114,7 @@ def test_validate_raises_what_the_cpu_would(backend, fault):
 
 @on(*GPU_LIKE)
 @pytest.mark.parametrize(
-    "options", [dict(num_splits=1), dict(num_splits=2, k_descale="token")], ids=["plain", "split general"]
+    "options", [dict(num_splits=1), dict(num_splits=2, k_descale="token")], ids=["plain", "split fallback"]
 )
 @pytest.mark.parametrize("fault", REQUEST_FAULTS, ids=str)
 def test_a_gpu_spoils_only_the_faulty_request(backend, fault, options):

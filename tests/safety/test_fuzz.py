@@ -51,7 +51,7 @@ BATCHES = [
     tiny(mask_density=0.8, q_offsets=[7, 3, 3], causal=True),
     tiny(table="csr", mask_density=0.8, cache_dtype=E4M3, k_descale="token", v_descale="page"),
     tiny(kv_lens=(17, 4, 9), page_size=8, layout="vectorized", window_left=3, k_descale="request"),
-    tiny(q_lens=(1, 17, 0), heads=8, table="csr", causal=True),  # the large tile
+    tiny(q_lens=(1, 17, 0), heads=8, table="csr", causal=True),  # a long prefill
 ]
 SPANS = [(0, 1), (5, 8), (-1, -1), (4, 5), (-1, -1), (0, 0), (0, 9)]
 CHOOSING_BATCHES = [

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -12,7 +13,7 @@ import torch
 import fmha
 from fmha.testing import make_batch
 from tests.backends import REAL_GPU, on
-from tests.helpers import FP16, ROOT, assert_same_bits, run_python, simple
+from tests.helpers import FP16, ROOT, assert_lse, assert_same_bits, run_python, simple
 
 
 @on("cpu", REAL_GPU)
@@ -144,11 +145,8 @@ def test_scratch_does_not_grow_with_the_context():
 
 
 MANY_REQUESTS = """
-import re, torch, fmha
-
-def kib(field):
-    with open("/proc/self/status") as status:
-        return int(re.search(rf"{field}:\\s*(\\d+)", status.read())[1])
+import torch, fmha
+from tests.helpers import peak_growth_kib
 
 torch.set_num_threads(2)  # each has its fixed scratch
 requests = 2**20
@@ -156,19 +154,40 @@ q, out = torch.zeros(requests + 2, 1, 8), torch.full((requests + 2, 1, 8), -1.0)
 starts = torch.arange(requests + 1)
 values = torch.arange(1.0, requests + 1).view(-1, 1, 1).repeat(1, 1, 8)
 arguments = (q, values, values, starts + 1, starts, out, None)
-with open("/proc/self/clear_refs", "w") as peak:
-    peak.write("5")
-before = kib("VmRSS")
-fmha.batch_prefill_out(*arguments, kv_indptr=starts)
-print(kib("VmHWM") - before)
+print(peak_growth_kib(lambda: fmha.batch_prefill_out(*arguments, kv_indptr=starts)))
 assert torch.equal(out[1:-1], values) and not out[[0, -1]].any()
 """
 
 
-def test_scratch_does_not_grow_with_the_requests():
-    child = run_python("-c", MANY_REQUESTS)
+MANY_LISTS = """
+import torch, fmha
+from tests.helpers import peak_growth_kib
+
+torch.set_num_threads(2)
+rows = 2**20
+q, out = torch.zeros(rows, 1, 8), torch.full((rows, 1, 8), -1.0)
+values, lists = torch.arange(16.0).view(1, 16, 1, 1).repeat(1, 1, 1, 8), torch.arange(rows)[:, None] % 16
+arguments = (q, values, values, torch.tensor([0, rows]), torch.tensor([[0]]), out, None)
+print(peak_growth_kib(lambda: fmha.batch_prefill_out(*arguments, seqlens_k=[16], key_indices=lists)))
+assert torch.equal(out[:, 0, :1], lists.float())
+"""
+
+
+@pytest.mark.parametrize("program", [MANY_REQUESTS, MANY_LISTS], ids=["requests", "rows with lists"])
+def test_scratch_does_not_grow_with_the_batch(program):
+    child = run_python("-c", program)
     assert child.returncode == 0, child.stderr
     assert int(child.stdout) < 16 * 1024
+
+
+def test_a_request_that_takes_several_plans(set_threads):
+    set_threads(2)
+    batch = make_batch(
+        [130], [130], heads=8192, kv_heads=8192, head_dim=8, causal=True, num_splits=1, q=0, v=1
+    )
+    out, lse = fmha.batch_prefill(*batch.args, **batch.options)
+    assert (out == 1).all()
+    assert_lse(lse, torch.arange(1, 131).log())
 
 
 def test_an_error_of_the_allocator_keeps_its_cause():
@@ -240,6 +259,18 @@ def test_the_companion_ops_refuse_too_many_rows(backend):
         backend.append_kv(new, new, *caches, repeated_index(rows))
     with pytest.raises(RuntimeError, match=f"{rows} rows"):
         backend.merge_states(new[None], torch.zeros(()).expand(1, 1, rows))
+
+
+@pytest.mark.parametrize("first", [0, 2**20], ids=["a prefix", "an image"])
+def test_the_keys_between_a_window_and_a_span_cost_nothing(backend, first):
+    """To visit them would take hours. One page holds them all, so that there are few ids to check."""
+    rows, keys = (8 if backend.emulated else 2**15), limit("kMaxKeysPerRequest")
+    q, cache = torch.zeros(rows, 1, 8, dtype=FP16), torch.ones(8, dtype=FP16).expand(1, keys, 1, 8)
+    spans = torch.tensor([first, first + 49]).expand(rows, 2)
+    options = dict(seqlens_k=torch.tensor([keys]), causal=True, window_left=99, key_spans=spans)
+    out, lse = backend.batch_prefill(q, cache, cache, torch.tensor([0, rows]), torch.tensor([[0]]), **options)
+    assert (out == 1).all()
+    assert_lse(lse, math.log(150))
 
 
 @pytest.mark.parametrize("page_size", [1, 16])

@@ -12,7 +12,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 import fmha
-from fmha import _library
+from fmha._core import library
 from tests.backends import Backend
 from tests.helpers import ROOT, assert_same_bits
 from tests.kernels.every_kernel import SMALL_KERNEL_CHECKS, batch_for, check_kernel, target_of
@@ -75,7 +75,7 @@ def test_explain_names_the_symbols_that_are_launched(index):
 
 
 def test_these_tests_know_every_runtime_function_that_the_library_imports():
-    with _library.PATH.open("rb") as file:
+    with library.PATH.open("rb") as file:
         names = [symbol.name for symbol in ELFFile(file).get_section_by_name(".dynsym").iter_symbols()]
     imported = {name for name in names if re.match("(cu|cuda|hip)[A-Z]", name)}
     on_any_failure = {("hip" if ROCM else "cuda") + name for name in ("GetLastError", "GetErrorString")}

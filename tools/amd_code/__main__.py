@@ -1,4 +1,4 @@
-"""Checks the barriers, encodings and prefetches of every AMD kernel in a library or code object."""
+"""Runs all the checks of machine code on every AMD kernel in a library or code object."""
 
 import argparse
 from pathlib import Path

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tools.amd_code.encodings import invalid_instructions
 from tools.amd_code.prefetch import stalls
 from tools.amd_code.streams import drains
+from tools.amd_code.wait_states import hazards
 from tools.amd_code.waits import races
 from tools.cross_compile import problems_of
 from tools.machine_code import CompiledKernel
@@ -15,6 +16,7 @@ CHECKS: dict[str, Callable[[CompiledKernel], list[str]]] = {
     "prefetch": lambda kernel: (
         drains(kernel) if kernel.config and kernel.config.streams else stalls(kernel.instructions)
     ),
+    "wait states": lambda kernel: hazards(kernel.instructions, kernel.target),
     "resources": problems_of,
 }
 

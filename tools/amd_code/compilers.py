@@ -5,22 +5,21 @@
 
 import argparse
 import os
-import runpy
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from tools import toolchain
 from tools.amd_code.checks import report
 from tools.machine_code import read_kernels
 from tools.registry import configs_for, instances
 from tools.toolchain import AMD_TARGETS, ROOT
+from torch_ext.build_support.flags import GPU_FLAGS
+from torch_ext.build_support.rocm import hipcc_tuning
 
 BUILD = ROOT / "build" / "amd-code"
 
@@ -31,30 +30,25 @@ def _installed(path: str) -> Path:
     return file
 
 
-def _clang_20() -> list[str]:
+def _clang(major: int) -> list[str]:
     linkers = toolchain.find("lld").resolve().parent
-    return [*toolchain.hip_compiler(_installed("clang-20/bin/clang++")), f"-B{linkers}"]
+    clang = toolchain.hip_compiler(_installed(f"clang-{major}/bin/clang++"))
+    return [*clang, f"-B{linkers}", "--gcc-toolchain=/usr"]  # conda-forge's libstdc++ is too new for clang 18
 
 
-def _rocm(release: str) -> list[str]:
+def _rocm(release: str, front_end: int) -> list[str]:
     library = _installed(f"rocm-{release}/rocm/llvm/librocmllvm.so")
     python = ["env", f"PYTHONPATH={ROOT}", sys.executable]
-    return [*python, "-m", "tools.amd_code.rocm_llvm", str(library), *_clang_20()]
+    return [*python, "-m", "tools.amd_code.rocm_llvm", str(library), *_clang(front_end)]
 
 
 COMPILERS: dict[str, Callable[[], list[str]]] = {
-    "clang-20": _clang_20,
+    "clang-20": partial(_clang, 20),
     "clang-22": toolchain.hip_compiler,
-    "rocm-7.0.2": partial(_rocm, "7.0.2"),
-    "rocm-7.2.2": partial(_rocm, "7.2.2"),
+    "rocm-6.4.4": partial(_rocm, "6.4.4", front_end=18),
+    "rocm-7.0.2": partial(_rocm, "7.0.2", front_end=20),
+    "rocm-7.2.2": partial(_rocm, "7.2.2", front_end=20),
 }
-
-
-@cache
-def _setup_py() -> dict[str, Any]:
-    """Its names, without a build."""
-    with mock.patch("setuptools.setup"), mock.patch.multiple("torch.version", hip=None, cuda=None):
-        return runpy.run_path(str(ROOT / "setup.py"))
 
 
 def compile_kernels(name: str, command: list[str], with_small_kernels: bool = True) -> list[Path]:
@@ -62,7 +56,7 @@ def compile_kernels(name: str, command: list[str], with_small_kernels: bool = Tr
     folder = BUILD / name
     shutil.rmtree(folder, ignore_errors=True)
     hipcc = toolchain.write_hipcc(folder, command)
-    flags = [*_setup_py()["GPU_FLAGS"], *_setup_py()["hipcc_tuning"](hipcc, AMD_TARGETS[0])]
+    flags = [*GPU_FLAGS, *hipcc_tuning(hipcc, AMD_TARGETS[0])]
     print(f"{name}: compiling with {' '.join(flags)}", flush=True)
     flags += [f"-I{ROOT / 'hip'}", '-DFMHA_BUILT_TARGETS=""', "--cuda-device-only", "--no-gpu-bundle-output"]
 
@@ -73,9 +67,8 @@ def compile_kernels(name: str, command: list[str], with_small_kernels: bool = Tr
         return output
 
     common = sorted((ROOT / "hip").rglob("*.cu")) if with_small_kernels else []
-    units = [
-        (source, target) for target in AMD_TARGETS for source in (*common, *instances(configs_for(target)))
-    ]
+    targets = ["gfx942"] if name.startswith("rocm-6") else AMD_TARGETS
+    units = [(source, target) for target in targets for source in (*common, *instances(configs_for(target)))]
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
         return list(pool.map(lambda unit: compile_one(*unit), units))
 

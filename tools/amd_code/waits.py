@@ -35,11 +35,15 @@ class Paths:
             for index, each in enumerate(block)
         }
 
+    def place_after(self, instruction: Instruction) -> tuple[int, int]:
+        """The start of its block, and the index there of the instruction that follows it."""
+        start, index = self._places[instruction.address]
+        return start, index + 1
+
     def ends_of(self, access: Instruction, counter: Counter) -> Iterator[Instruction]:
         """For each path from `access`: the wait that completes it or, if that comes first, a barrier."""
         overtaken = access.opcode.startswith("flat_")
-        start, index = self._places[access.address]
-        waiting, seen = [(start, index + 1, 0)], set()
+        waiting, seen = [(*self.place_after(access), 0)], set()
         while waiting:
             start, index, younger = state = waiting.pop()
             if state in seen:

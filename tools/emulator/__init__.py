@@ -1,19 +1,33 @@
-"""Runs the shipped GPU kernel source on the CPU, lane by lane, and checks every access it makes."""
+"""Runs the shipped GPU kernel source on the CPU, lane by lane, and checks every access it makes.
+
+For NVIDIA's targets it can run nvcc's PTX in place of the source.
+"""
 
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from tools.emulator import _native
+from tools import ptx
+from tools.emulator import _compiled, _native
+from tools.emulator._compiled import buffer_of
 from tools.emulator._table_spans import table_spans
 from tools.emulator.build import HIP, ISA_MACROS, build, missing_compiler, product_kernels
 
-__all__ = ["TARGETS", "CheckError", "EmulatedDevice", "emulate", "missing_compiler"]
+__all__ = [
+    "TARGETS",
+    "CheckError",
+    "EmulatedDevice",
+    "InterpretedDevice",
+    "buffer_of",
+    "emulate",
+    "missing_compiler",
+]
 
 TARGETS = tuple(ISA_MACROS)
 _COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256, "sm_80": 108, "sm_90a": 132}
@@ -112,16 +126,52 @@ class EmulatedDevice:
             return op(*args, **options)
 
 
+class InterpretedDevice(EmulatedDevice):
+    """The same binding and planner, whose launches run as the PTX that nvcc makes of `hip`."""
+
+    def __init__(
+        self,
+        library: Path,
+        target: str,
+        hip: Path,
+        *,
+        seed: int = 0,
+        eager: bool = False,
+        compute_units: int | None = None,
+    ) -> None:
+        """`seed` decides the order of blocks and warps. With `eager`, copies land at once and not late."""
+        super().__init__(library, target, compute_units=compute_units)
+        self._new_call = partial(_compiled.InterpretedCall, target, hip, seed=seed, eager=eager)
+        self.interpreted_kernels: list[str] = []  # of the last call
+
+    def changing(self, *args: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError("only the emulated source can change a tensor between its reads")
+
+    @contextmanager
+    def launching(self, tensors: dict[str, Tensor], writable: tuple[str, ...]) -> Iterator[None]:
+        call = self._new_call(tensors, writable)
+        self.interpreted_kernels = call.kernels
+        try:
+            with self._settings.interpreting(call), super().launching(tensors, writable):
+                yield
+        except ptx.Fault as fault:
+            raise CheckError(str(fault)) from None
+
+
 def emulate(
-    target: str, *, source: Path = HIP, kernels: str | None = None, **settings: Any
+    target: str, *, compiled: bool = False, source: Path = HIP, kernels: str | None = None, **settings: Any
 ) -> EmulatedDevice:
     """Returns the ops as `target`'s kernels compute them. The first use builds them.
 
-    `source` is a copy of `hip/` to build in its place. `kernels` limits the build by name, as FMHA_KERNELS
-    does by default. `settings` are `EmulatedDevice`'s.
+    With `compiled`, nvcc compiles each kernel at its first launch, and its PTX is interpreted. `source` is a
+    copy of `hip/` to build in its place. `kernels` limits the build by name, as FMHA_KERNELS does by default.
+    `settings` are `EmulatedDevice`'s or, with `compiled`, `InterpretedDevice`'s.
     """
-    if target not in TARGETS:
-        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
-    return EmulatedDevice(
-        build(target, product_kernels(target, Path(source).resolve(), kernels)), target, **settings
-    )
+    if target not in (accepted := _compiled.TARGETS if compiled else TARGETS):
+        condition = "with compiled=True, " if compiled else ""
+        raise ValueError(f"{condition}target must be one of {', '.join(accepted)}, got {target!r}")
+    hip = Path(source).resolve()
+    library = build(target, product_kernels(target, hip, kernels))
+    if compiled:
+        return InterpretedDevice(library, target, hip, **settings)
+    return EmulatedDevice(library, target, **settings)

@@ -1,13 +1,29 @@
 """The C interface of an emulator library."""
 
 import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+_Interpreter = ctypes.CFUNCTYPE(
+    c_bool, c_char_p, *[c_int32] * 4, c_void_p, c_int32, ctypes.POINTER(c_int64 * 2), c_int32
+)
+
+
+class Launch(NamedTuple):
+    kernel: str  # its class
+    first_block: int
+    blocks: int
+    threads: int
+    shared_bytes: int
+    arguments: bytes
+    allocations: list[tuple[int, int]]  # the address and the size of each
 
 
 class Settings(ctypes.Structure):
@@ -16,7 +32,30 @@ class Settings(ctypes.Structure):
         ("eager", c_bool),
         ("count_bank_conflicts", c_bool),
         ("compute_units", c_int32),
+        ("interpreter", _Interpreter),
     )
+
+    @contextmanager
+    def interpreting(self, run: Callable[[Launch], None]) -> Iterator[None]:
+        """Sends launches to `run`. What that raises cannot pass through C++, so it is raised again here."""
+        failures: list[BaseException] = []
+
+        def interpret(kernel: bytes, *given: Any) -> bool:
+            *grid, arguments, size, allocations, count = given
+            fields: Any = (*grid, ctypes.string_at(arguments, size), list(map(tuple, allocations[:count])))
+            try:
+                run(Launch(kernel.decode(), *fields))
+            except BaseException as failure:
+                failures.append(failure)
+            return not failures
+
+        self.interpreter = _Interpreter(interpret)
+        try:
+            yield
+        except RuntimeError as error:
+            raise (failures or [error])[0] from None
+        finally:
+            self.interpreter = _Interpreter()
 
 
 class Counts(ctypes.Structure):

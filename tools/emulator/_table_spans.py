@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from fmha._core.memory import require_within_storage
+
 _MOST_REQUESTS = 1 << 24  # the op's own limit
 
 
@@ -11,8 +13,10 @@ def table_spans(tensors: dict[str, Tensor]) -> list[tuple[int, int]]:
     Arguments of the wrong shape or size give no ranges; the op refuses those before it launches anything.
     """
     try:
+        for name in tensors.keys() & {"seqlens_k", "kv_indptr"}:
+            require_within_storage(name, tensors[name])
         return _spans(tensors)
-    except (IndexError, KeyError, TypeError, ZeroDivisionError):
+    except (IndexError, KeyError, RuntimeError, TypeError, ZeroDivisionError):
         return []
 
 

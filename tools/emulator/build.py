@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from tools import registry
 from tools.toolchain import ROOT
+from torch_ext.build_support.flags import STABLE_ABI
 
 EMULATOR = Path(__file__).resolve().parent
 HIP = ROOT / "hip"
@@ -39,7 +40,8 @@ _FLAGS = (
     f"-I{EMULATOR}",
     "-I.",
 )
-_TORCH_FLAGS = ("-O1", f"-I{BINDING}", f"-I{TORCH / 'include'}", "-DTORCH_TARGET_VERSION=0x020a000000000000")
+_STANDARD_HEADERS = ("algorithm", "array", "cmath", "functional", "optional", "stdexcept", "string", "vector")
+_TORCH_FLAGS = ("-O1", f"-I{BINDING}", f"-I{TORCH / 'include'}", STABLE_ABI)
 
 
 class BuildError(RuntimeError):
@@ -85,7 +87,7 @@ def _toolchain() -> bytes:
     return run_compiler(["-xc++", "-E", "-dM", os.devnull]) + repr(_FLAGS).encode()
 
 
-def _cached(name: str, key: bytes, suffix: str, make: Callable[[Path], object]) -> Path:
+def cached_file(name: str, key: bytes, suffix: str, make: Callable[[Path], object]) -> Path:
     path = CACHE / f"{name}_{hashlib.sha256(_toolchain() + key).hexdigest()[:16]}{suffix}"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -97,17 +99,27 @@ def _cached(name: str, key: bytes, suffix: str, make: Callable[[Path], object]) 
 
 
 @cache
+def _standard_headers() -> Path:
+    """Precompiled, since parsing them would take a fifth of each kernel's time."""
+    text = "".join(f"#include <{name}>\n" for name in _STANDARD_HEADERS)
+    header = cached_file("standard", text.encode(), ".h", lambda path: path.write_text(text))
+    cached_file(
+        "standard", text.encode(), ".h.gch", lambda path: run_compiler(["-xc++-header", header, "-o", path])
+    )
+    return header
+
+
+@cache
 def _compile(unit: Unit, _version: bytes) -> Path:
     """Keyed on disk by the preprocessed text, so that a change rebuilds only what includes it."""
     name = unit.path.relative_to(unit.hip) if unit.path.is_relative_to(unit.hip) else unit.path
     arguments = [*unit.flags, "-xc++", str(name)]
     text = run_compiler([*arguments, "-E"], unit.hip)
-    return _cached(
-        unit.path.stem, text, ".o", lambda path: run_compiler([*arguments, "-c", "-o", path], unit.hip)
-    )
+    arguments += ["-include", str(_standard_headers()), "-c", "-o"]
+    return cached_file(unit.path.stem, text, ".o", lambda path: run_compiler([*arguments, path], unit.hip))
 
 
-def _digest(*folders: Path) -> bytes:
+def digest_of_headers(*folders: Path) -> bytes:
     """Of the headers in them, but for the CPU kernel's."""
     headers = (
         path
@@ -120,7 +132,7 @@ def _digest(*folders: Path) -> bytes:
 
 def shared_library(name: str, units: Sequence[Unit], link_flags: Sequence[str]) -> Path:
     """Compiles what is not cached, and links it."""
-    headers = {hip: _digest(hip, EMULATOR.parent, BINDING) for hip in {unit.hip for unit in units}}
+    headers = {hip: digest_of_headers(hip, EMULATOR.parent, BINDING) for hip in {unit.hip for unit in units}}
     versions = [headers[unit.hip] + unit.path.read_bytes() for unit in units]
 
     def link(path: Path) -> None:
@@ -129,7 +141,7 @@ def shared_library(name: str, units: Sequence[Unit], link_flags: Sequence[str]) 
         run_compiler(["-shared", *objects, *link_flags, "-o", path])
 
     settings = repr([torch.__version__, link_flags, *(unit.flags for unit in units)])
-    return _cached(name, b"".join(versions) + settings.encode(), ".so", link)
+    return cached_file(name, b"".join(versions) + settings.encode(), ".so", link)
 
 
 def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:

@@ -18,10 +18,10 @@ import torch
 
 from tests.backends import Backend
 from tools.emulator.build import HIP
-from tools.mutate.cases import CASES, SLICED_CASES
+from tools.mutate.cases import CASES, SPLIT_D_CASES
 from tools.mutate.mutants import (
-    SLICED_KERNELS,
     SMALL_HEAD_KERNELS,
+    SPLIT_D_KERNELS,
     Mutant,
     emulate_one_instance,
     find_mutants,
@@ -41,10 +41,10 @@ def _run_cases(cases: list[Callable[[Backend], None]], backend: Backend, verdict
     verdict.send(None)
 
 
-def failure_of(target: str, sliced: bool, hip: Path) -> str | None:
+def failure_of(target: str, split_d: bool, hip: Path) -> str | None:
     """Runs the cases in a child, since a mutant may crash or hang."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    cases, kernels = (SLICED_CASES, SLICED_KERNELS) if sliced else (CASES, SMALL_HEAD_KERNELS)
+    cases, kernels = (SPLIT_D_CASES, SPLIT_D_KERNELS) if split_d else (CASES, SMALL_HEAD_KERNELS)
     arguments = (cases, Backend(target, emulate_one_instance(target, hip, kernels)), sender)
     child = multiprocessing.get_context("fork").Process(target=_run_cases, args=arguments)
     child.start()
@@ -61,7 +61,7 @@ def failure_of_mutant(mutant: Mutant) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         hip = Path(shutil.copytree(HIP, Path(folder, "hip")))
         (hip / mutant.file).write_text(mutant.mutated_text)
-        return failure_of(mutant.target, mutant.is_sliced, hip)
+        return failure_of(mutant.target, mutant.is_split_d, hip)
 
 
 def _choose(mutants: list[Mutant], sample: int | None, words: list[str] | None) -> list[Mutant]:
@@ -90,8 +90,8 @@ def main() -> None:
     ]
     if not (chosen := _choose(mutants, arguments.sample, arguments.match)):
         parser.error("no mutant matches")
-    for target, sliced in sorted({(mutant.target, mutant.is_sliced) for mutant in chosen}):
-        if failure := failure_of(target, sliced, HIP):
+    for target, split_d in sorted({(mutant.target, mutant.is_split_d) for mutant in chosen}):
+        if failure := failure_of(target, split_d, HIP):
             raise SystemExit(f"the unchanged source fails on {target}: {failure}")
 
     tally: Counter[str] = Counter()

@@ -23,18 +23,19 @@ def a_long_decode_beside_a_prefill(backend: Backend) -> None:
 def a_long_prefill(backend: Backend) -> None:
     """A persistent block goes on to the second request."""
     backend.check(batch_of([33, 33], [17000, 40], num_splits=1))
+    backend.check(backend.expect_kernel("short prefill", batch_of([9], [32768])))
     if backend.name == "sm_90a":  # whose split items release Q earlier
         backend.check(batch_of([33, 33], [34000, 40], num_splits=2))
 
 
-def long_sums_at_the_extremes(backend: Backend) -> None:
+def flushes_at_the_extremes(backend: Backend) -> None:
     keys = torch.arange(9000)
     mask = torch.cat([keys > 8990, keys < 0])
     hidden = dict(custom_mask=mask, mask_indptr=torch.tensor([0, len(mask)]))
     backend.check(batch_of([2], [len(keys)], batch_invariant=True, **hidden))
 
 
-def long_sums_in_slices(backend: Backend) -> None:
+def flushes_with_split_d(backend: Backend) -> None:
     backend.check(batch_of([1], [8448], head_dim=576, v_head_dim=512, num_splits=2))
 
 
@@ -48,7 +49,7 @@ CASES = [
     *HARD_CASES,
     a_long_decode_beside_a_prefill,
     a_long_prefill,
-    long_sums_at_the_extremes,
+    flushes_at_the_extremes,
     metadata_that_changes,
 ]
-SLICED_CASES = [spans, a_dead_slot_first_in_the_pool, key_lists, *LARGE_HEAD_CASES, long_sums_in_slices]
+SPLIT_D_CASES = [spans, a_dead_slot_first_in_the_pool, key_lists, *LARGE_HEAD_CASES, flushes_with_split_d]

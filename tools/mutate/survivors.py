@@ -4,23 +4,34 @@ _SAVES_TRAFFIC = (
     "Without it a split also loads the next split's first tile, which is live but never multiplied."
 )
 _SAVES_MMAS = "Without it a warp multiplies a step that is then wholly masked. That costs only time."
+_SKIPS_GAP = "Without it the masked tiles between a span and the window are loaded too. That costs only time."
+_EXTRA_FLUSH = (
+    "Without it a row is flushed once more in one batch than in another, with no keys added after that flush "
+    "or since the one before. That changes a bit only by a rare double rounding, which no case has hit."
+)
 _EQUAL_HEAD_SIZES = "It is always true in a kernel with D = Dv, as all that a mutant is built for are."
 
 EXPLAINED = {
-    "attention/staged_results.h:  && tile_row < work.rows": (
+    "kernels/prefill_sm90/epilogue.h:  && tile_row < work.rows": (
         "Rows past the end repeat the last one, so without it they store its lse again."
     ),
-    "attention/long_sums.h: !(sum > 0)": "The logarithm of 0 gives the same anchor, and a NaN sum stays NaN.",
-    "attention/long_sums.h: tile < end": "Without it the last segment is set aside too, and then taken back.",
-    "attention/schedule.h: smaller(live.sink_end, live.begin)": (
+    "attention/accumulator_flush.h: !(sum > 0)": (
+        "The logarithm of 0 gives the same lse, and a NaN sum stays NaN."
+    ),
+    "attention/accumulator_flush.h: tile < end": (
+        "Without it the last segment is flushed too, and then taken back."
+    ),
+    "attention/accumulator_flush.h: idle = Traits::kTakesBatchInvariant": _EXTRA_FLUSH,
+    "attention/accumulator_flush.h: isa::reloaded(arguments_).params.batch_invariant": _EXTRA_FLUSH,
+    "attention/tile_scheduler.h: smaller(live.sink_end, live.begin)": (
         "It only estimates a request's keys, to choose how many splits it gets. Any number is right."
     ),
-    "attention/scores.h: first_key >= all.begin && all.begin < all.end": (
+    "attention/mask.h: first_key >= all.begin && all.begin < all.end": (
         "Without it a step at the upper edge is also masked at the lower one. That costs only time."
     ),
-    "loaders/streaming.h: !FMHA_RARELY((first_key < range_.live.begin) | "
+    "kernels/prefill_cdna/loader.h: !FMHA_RARELY((first_key < range_.live.begin) | "
     "(first_key + Rows::kWarpKeys > range_.live.end))": (
-        "Without it runs that have no dead key are masked too. Each of its two terms has a mutant of its own."
+        "Without it vectors with no dead key are masked too. Each of its two terms has its own mutant."
     ),
     "core/params.h: larger(size, 1u)": (
         "It keeps the binding from dividing by 0, and a mutant rebuilds only the kernels."
@@ -28,23 +39,28 @@ EXPLAINED = {
     "core/visibility.h: smaller(sink_end, key)": _SAVES_TRAFFIC,
     "core/visibility.h: smaller(end, key)": _SAVES_TRAFFIC,
     "core/visibility.h: smaller(begin, key)": "It keeps begin <= end, but the range is empty either way.",
+    "core/visibility.h: smaller(span.end, hull.end)": _SKIPS_GAP,
+    "core/visibility.h: larger(span.begin, hull.begin)": _SKIPS_GAP,
     "core/visibility.h: larger(first, begin)": _SAVES_MMAS,
     "core/visibility.h: smaller(first + count, end)": _SAVES_MMAS,
-    "loaders/converting.h: in_pool(cache, found)": (
-        "It keeps a bad page id from overflowing a signed offset. A second test stops that offset being used."
+    "kernels/prefill/converting_loader.h: slot.in_pool() #2": (
+        "Without it a bad page reads the descales of page 0, and its rows are NaN either way."
     ),
-    "loaders/copying.h: strip < Tile::kKeyStrips": _EQUAL_HEAD_SIZES,
-    "loaders/copying.h: strip < Tile::kValueStrips": _EQUAL_HEAD_SIZES,
-    "loaders/direct.h: live_.overlaps(key - key % A::kRun, A::kRun) & known": (
-        "Without it a wholly dead run of a page in the pool is loaded, and then cleared like any dead key."
+    "kernels/prefill_sm90/loader.h: in_head": (
+        "No registered Hopper kernel dequantizes. The test of a new cache format builds one that does."
     ),
-    "attention/schedule.h: larger<uint64_t>(all_work, 1)": (
+    "kernels/prefill/copying_loader.h: atom < Traits::kAtomsK": _EQUAL_HEAD_SIZES,
+    "kernels/prefill/copying_loader.h: atom < Traits::kAtomsV": _EQUAL_HEAD_SIZES,
+    "kernels/decode/loader.h: kv_.live.overlaps(key - key % kElems, kElems)": (
+        "Without it a wholly dead vector of a page in the pool is loaded, and then cleared like any dead key."
+    ),
+    "attention/tile_scheduler.h: larger<uint64_t>(all_work, 1)": (
         "It keeps a NaN from being converted. With no work there are no keys, and so no splits either."
     ),
-    "attention/schedule.h: smaller(share, load.keys / schedule_.min_split_keys)": (
+    "attention/tile_scheduler.h: smaller(share, load.keys / schedule_.min_split_keys)": (
         "Without it a short request gets splits too small to be worth it, or empty. That costs only time."
     ),
-    "loaders/pages.h: end < tiles.count()": "For the last split, the cut falls after the last live key.",
+    "attention/kv_loader.h: end < tiles.count()": "The last split's cut falls after the last live key.",
     "kernels/plan.h: smaller(isa::thread_index() * each, requests)": (
         "The range's end is clamped too, so one that starts past the last request is empty."
     ),

@@ -2,32 +2,32 @@
 #pragma once
 
 #include "arch/bytes.h"
-#include "arch/fp8.h"
-#include "arch/wgmma_descriptor.h"
+#include "arch/dequantize.h"
+#include "arch/nvidia/wgmma_descriptor.h"
 
 namespace fmha {
 
 template <class Thread>
 struct DecodeFp8Probes {
-  enum Probe { bytes = 100, address, widen_fp8, narrow_fp8, product_fp8, small_f16, small_bf16, copy_groups };
+  enum Probe { bytes = 100, address, from_fp8, to_fp8, product_fp8, small_f16, small_bf16, copy_groups };
 
   static FMHA_DEVICE void run(int which, const Thread& t) {
     if (which == bytes) t.put(0, pick_bytes<6, 1, 4, 3>(t.a.word[0], t.a.word[1]));
     if (which == address) t.put(0, load<uint32_t>(isa::shuffle(t.image + t.a.word[0], t.a.word[1])));
-    if (which == widen_fp8) {
-      t.put(0, widen_fp8_word<DType::f16, DType::e4m3fn>(t.a.word[0]));
-      t.put(2, widen_fp8_word<DType::bf16, DType::e4m3fn>(t.a.word[0]));
-      t.put(4, widen_fp8_word<DType::f16, DType::e4m3fnuz>(t.a.word[0]));
-      t.put(6, widen_fp8_word<DType::bf16, DType::e4m3fnuz>(t.a.word[0]));
-      t.put(8, widen_fp8_word<DType::f16, DType::e5m2>(t.a.word[0]));
-      t.put(10, widen_fp8_word<DType::bf16, DType::e5m2>(t.a.word[0]));
+    if (which == from_fp8) {
+      t.put(0, dequantize_fp8<DType::f16, DType::e4m3fn>(t.a.word[0]));
+      t.put(2, dequantize_fp8<DType::bf16, DType::e4m3fn>(t.a.word[0]));
+      t.put(4, dequantize_fp8<DType::f16, DType::e4m3fnuz>(t.a.word[0]));
+      t.put(6, dequantize_fp8<DType::bf16, DType::e4m3fnuz>(t.a.word[0]));
+      t.put(8, dequantize_fp8<DType::f16, DType::e5m2>(t.a.word[0]));
+      t.put(10, dequantize_fp8<DType::bf16, DType::e5m2>(t.a.word[0]));
     }
     run_own(which, t);
   }
 
 #if defined(FMHA_ISA_AMD)
   static FMHA_DEVICE void run_own(int which, const Thread& t) {
-    if (which == narrow_fp8) {
+    if (which == to_fp8) {
       const uint32_t low = isa::floats_to_fp8<false>(t.number(0), t.number(1), ~0u);
       t.put(0, isa::floats_to_fp8<true>(t.number(2), t.number(3), low));
     }
@@ -62,7 +62,7 @@ struct DecodeFp8Probes {
   static FMHA_DEVICE void run_own(int which, const Thread& t) {
     if (which == copy_groups) copy_in_two_groups(t);
 #if defined(FMHA_ISA_FP8_MMA_SYNC) || defined(FMHA_ISA_SM90A)
-    if (which == narrow_fp8) {
+    if (which == to_fp8) {
       t.put(0, isa::floats_to_fp8(t.number(0), t.number(1)) |
                    uint32_t{isa::floats_to_fp8(t.number(2), t.number(3))} << 16);
     }

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _NAMES = (
     "bytes",
     "address",
-    "widen_fp8",
-    "narrow_fp8",
+    "from_fp8",
+    "to_fp8",
     "product_fp8",
     "small_f16",
     "small_bf16",
@@ -24,7 +24,7 @@ _NAMES = (
 )
 NUMBERS = {name: 100 + index for index, name in enumerate(_NAMES)}
 # Among the GPUs that run sm_80's kernels, those that have FP8 MMAs have these.
-NEED_FP8_MMA = ("narrow_fp8", "product_fp8")
+NEED_FP8_MMA = ("to_fp8", "product_fp8")
 _assert_equal = partial(assert_close, rtol=0, atol=0, check_dtype=False, equal_nan=True)
 
 
@@ -43,15 +43,15 @@ def _address(probe: "Probe") -> None:
     _assert_equal(probe.run()[:, 0], probe.image.view(torch.int32)[words[probe.wave_start + sources]])
 
 
-def _widen(probe: "Probe") -> None:
-    """Every byte, beside like and unlike neighbours, in every flavour and to both types."""
+def _from_fp8(probe: "Probe") -> None:
+    """Every byte, beside like and unlike neighbours, in every FP8 format and to both types."""
     every = torch.arange(256, dtype=torch.uint8)
     given = torch.cat([every.view(64, 4), every.view(4, 64).T.roll(1, 1)])
     probe.words.view(torch.uint8)[:, :4] = given
     output = probe.run(torch.int16)
-    for i, flavour in enumerate((torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)):
+    for i, fp8 in enumerate((torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)):
         for j, dtype in enumerate((torch.float16, torch.bfloat16)):
-            _assert_equal(output.view(dtype)[:, 8 * i + 4 * j :][:, :4].float(), given.view(flavour).float())
+            _assert_equal(output.view(dtype)[:, 8 * i + 4 * j :][:, :4].float(), given.view(fp8).float())
 
 
 def _narrow(probe: "Probe") -> None:
@@ -105,8 +105,8 @@ def _copy_groups(probe: "Probe") -> None:
 _EVERYWHERE: dict[str, Callable[["Probe"], None]] = {
     "bytes": _bytes,
     "address": _address,
-    "widen_fp8": _widen,
-    "narrow_fp8": _narrow,
+    "from_fp8": _from_fp8,
+    "to_fp8": _narrow,
     "product_fp8": _fp8_product,
 }
 AMD = _EVERYWHERE | {

@@ -15,7 +15,7 @@ struct HarnessArguments {
 
 struct HarnessKernel {
   using Arguments = HarnessArguments;
-  static constexpr int kThreads = 128, kBlocksPerSm = 1, kSharedBytes = 32 << 10;
+  static constexpr int kThreads = 128, kBlocksPerSm = 1, kSmemBytes = 32 << 10;
 };
 
 // Returns null, or the error's text.
@@ -23,7 +23,7 @@ template <class Kernel>
 const char* run_in_harness(HarnessArguments arguments, uint32_t blocks) {
   static std::string message;
   try {
-    runtime::launch<Kernel>({0, blocks, Kernel::kThreads, Kernel::kSharedBytes}, arguments, nullptr);
+    runtime::launch<Kernel>({0, blocks, Kernel::kThreads, Kernel::kSmemBytes}, arguments, nullptr);
     return nullptr;
   } catch (const std::exception& error) {
     return (message = error.what()).c_str();

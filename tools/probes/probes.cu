@@ -1,6 +1,6 @@
 // One probe for each instruction whose lane map the kernels rely on. A thread gets eight words and
 // returns up to 64; the input also holds what shared memory starts as. __init__.py numbers them alike.
-#include "arch/wgmma_descriptor.h"
+#include "arch/nvidia/wgmma_descriptor.h"
 #include "decode_fp8.h"
 #include "harness.h"
 

@@ -17,6 +17,7 @@ from tools.report.model import measures
 from tools.report.tables import Table, print_table
 
 RECORD = Path(__file__).with_name("recorded.json")
+_OPTIONAL_TARGETS = ("sm_89", "sm_100f", "sm_120")
 _MORE_IS_BETTER = ("waves", "useful %", "U", "hidden", "lead", "intake TB/s", "KiB in flight")
 
 
@@ -43,6 +44,12 @@ _SECTIONS = {
     "workloads": lambda: dict(row for target in emulator.TARGETS for row in emulated.workload_rows(target)),
     "banks": lambda: dict(row for target in emulator.TARGETS for row in emulated.bank_rows(target)),
 }
+
+
+def _lacks_optional_target(row_name: str) -> bool:
+    """.ci/run builds one target for each set of kernels, and leaves NVIDIA's others to ci/nightly."""
+    target = row_name.split()[0]
+    return target in _OPTIONAL_TARGETS and all(each.target != target for each in _built_kernels("sm_80"))
 
 
 def regressions(table: Table, recorded: Table) -> list[str]:
@@ -78,8 +85,10 @@ def main() -> None:
     for title in arguments.only or _SECTIONS:
         table = _SECTIONS[title]()
         print_table(title, table)
-        worse += regressions(table, record.get(title, {}))
-        record[title] = table
+        recorded = record.get(title, {})
+        unbuilt = {name: row for name, row in recorded.items() if _lacks_optional_target(name)}
+        worse += regressions(table | unbuilt, recorded)
+        record[title] = table | unbuilt
     if arguments.record:
         _save(record)
     elif worse:

@@ -7,7 +7,15 @@ from tools.registry import KernelConfig
 from tools.report import main_loop, nvidia_loops
 
 # KiB of shared memory in a compute unit. NVIDIA keeps one more for each block.
-_SHARED_PER_SM = {"gfx942": 64, "gfx950": 160, "sm_80": 164, "sm_90a": 228, "sm_100f": 228, "sm_120": 100}
+_SHARED_PER_SM = {
+    "gfx942": 64,
+    "gfx950": 160,
+    "sm_80": 164,
+    "sm_89": 100,
+    "sm_90a": 228,
+    "sm_100f": 228,
+    "sm_120": 100,
+}
 _REGISTERS_PER_LANE = 512  # of each of a unit's four schedulers, on all of these
 
 
@@ -16,28 +24,28 @@ def _waves_per_scheduler(kernel: CompiledKernel, shape: KernelConfig) -> float:
     waves = shape.threads / (64 if amd else 32) / 4
     allocated = -(-(kernel.resources.registers or 1) // 8) * 8
     by_registers = min(_REGISTERS_PER_LANE // allocated, 8) // waves
-    by_shared = _SHARED_PER_SM[kernel.target] * 1024 // (shape.shared_bytes + (0 if amd else 1024))
+    by_shared = _SHARED_PER_SM[kernel.target] * 1024 // (shape.smem_bytes + (0 if amd else 1024))
     return min(by_registers, by_shared) * waves
 
 
 def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
-    """The general kernels of AMD get further rows, for their paths through FP8 and the vectorized layout."""
+    """The fallback kernels of AMD get further rows, for their paths through FP8 and the vectorized layout."""
     if not (shape := kernel.config) or shape.decodes:
         return
     amd = kernel.target.startswith("gfx")
     paths = {"": main_loop.LINEAR}
-    if amd and "_general_" in shape.name:
+    if amd and "_fallback_" in shape.name:
         paths |= {", FP8": main_loop.FP8, ", vectorized": main_loop.VECTORIZED}
     for suffix, marks in paths.items():
         if nvidia_loops.covers(kernel):
             tile = nvidia_loops.Loops(kernel.instructions).usual_tile()
         else:
-            tile = main_loop.steady_state(kernel.instructions, shape.steps, marks)
+            tile = main_loop.steady_state(kernel.instructions, shape.block_n // shape.step_n, marks)
         counts = main_loop.by_class(tile)
         row = {
             "registers": kernel.resources.registers or 0,
             "spills": (kernel.resources.spills or 0) + (kernel.resources.scalar_spills or 0),
-            "shared KiB": round(shape.shared_bytes / 1024),
+            "shared KiB": round(shape.smem_bytes / 1024),
             "waves": _waves_per_scheduler(kernel, shape),
             "matrix": counts["matrix"],
         }

@@ -1,4 +1,4 @@
-"""What the machine code says of each decode kernel, and of the loads that a sliced one keeps in flight."""
+"""What the machine code says of each decode kernel, and of the loads that a split-D one keeps in flight."""
 
 from collections.abc import Iterator
 
@@ -22,14 +22,14 @@ def one_step(instructions: list[Instruction], trips: int) -> list[Instruction]:
 
 def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
     if (config := kernel.config) and config.decodes:
-        trips = config.head_size // config.step_keys  # a step has as many keys as a trip has channels
+        trips = config.head_dim // config.step_n  # a step has as many keys as a trip has channels
         row = {
             "registers": kernel.resources.registers or 0,
-            "shared KiB": round(config.shared_bytes / 1024),
-            "instructions/key": round(len(one_step(kernel.instructions, trips)) / config.step_keys, 1),
+            "shared KiB": round(config.smem_bytes / 1024),
+            "instructions/key": round(len(one_step(kernel.instructions, trips)) / config.step_n, 1),
         }
         if kernel.target.startswith("gfx"):
             row["KiB in flight"] = kib_in_flight(kernel)
         yield f"{kernel.target} {kernel.name}", row
-    elif config and config.is_sliced and kernel.target.startswith("gfx"):
+    elif config and config.is_split_d and kernel.target.startswith("gfx"):
         yield f"{kernel.target} {kernel.name}", {"KiB in flight": kib_in_flight(kernel)}

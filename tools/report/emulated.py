@@ -57,4 +57,4 @@ def bank_rows(target: str) -> Iterator[Row]:
         _counts(device, [3], [70], **latent),
         *(_counts(device, [9], [70], head_dim=size, key_spans=[[0, 69]] * 9) for size in (128, 256)),
     ]
-    yield f"{target} sliced", {"bank conflicts": sum(counts.bank_conflicts for counts in calls)}
+    yield f"{target} split-D", {"bank conflicts": sum(counts.bank_conflicts for counts in calls)}

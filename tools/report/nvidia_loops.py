@@ -1,4 +1,4 @@
-"""Instructions and stall cycles in NVIDIA's prefill loops. docs/nvidia.md defines them."""
+"""Instructions and stall cycles in NVIDIA's prefill loops. docs/internals/nvidia.md defines them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -8,7 +8,6 @@ import networkx
 from tools.control_flow import Block, control_flow
 from tools.machine_code import CompiledKernel, Instruction
 
-_MAIN_LOOPS = ("warp_specialized.h", "mma_sync_prefill.h")
 _MMAS = ("HMMA", "HGMMA")
 _LEAST_MASKED_SCORES = 32  # of a lane, each of which takes a comparison and a selection
 
@@ -64,7 +63,8 @@ class Loops:
 
 
 def covers(kernel: CompiledKernel) -> bool:
-    return kernel.config is not None and kernel.config.main_loop in _MAIN_LOOPS
+    config = kernel.config
+    return config is not None and (config.family == "prefill_sm90" or config.speculates_softmax)
 
 
 def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:

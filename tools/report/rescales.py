@@ -1,4 +1,4 @@
-"""How often a warp rescales its output on the benchmark's inputs, by the rule of online_softmax.h.
+"""How often a warp rescales its output on the benchmark's inputs, by the rule of softmax.h.
 
 That is worked out from the scores, for AMD's steps of 32 packed rows and 32 keys, on one KV head.
 """
@@ -13,21 +13,21 @@ from fmha.bench.workloads import Shape, parse_requests
 
 _STEP = 32
 _WORKLOADS = ("prefill", "chunk", "ragged", "prefill-4k")
-_LAGS = (0, 8)
+_THRESHOLDS = (0, 8)
 
 
-def count_steps(logits: Tensor, lag: int) -> tuple[int, int]:
-    """Of the steps that a warp sees after its first: those in which a row's origin moves, and all.
+def count_steps(logits: Tensor, threshold: int) -> tuple[int, int]:
+    """Of the steps that a warp sees after its first: those in which a row's maximum is raised, and all.
 
     `logits` are `[packed rows, keys]`, in base 2, and -inf where hidden.
     """
     padding = (0, -logits.shape[1] % _STEP, 0, -logits.shape[0] % _STEP)
     padded = torch.nn.functional.pad(logits, padding, value=-math.inf)
-    origins, *maxima = padded.unflatten(1, (-1, _STEP)).amax(2).unflatten(0, (-1, _STEP)).unbind(2)
+    row_max, *maxima = padded.unflatten(1, (-1, _STEP)).amax(2).unflatten(0, (-1, _STEP)).unbind(2)
     rescaled = seen = 0
     for maximum in maxima:
-        moves = maximum > origins + lag
-        origins = torch.where(moves, maximum, origins)
+        moves = maximum > row_max + threshold
+        row_max = torch.where(moves, maximum, row_max)
         rescaled += int(moves.any(1).sum())
         seen += int(maximum.isfinite().any(1).sum())
     return rescaled, seen
@@ -47,7 +47,9 @@ def rows() -> Iterator[tuple[str, dict[str, float]]]:
     for name in _WORKLOADS:
         requests = [_logits(*request) for request in dict.fromkeys(parse_requests(name, on_gpu=False))]
         row = {}
-        for lag in _LAGS:
-            rescaled, seen = map(sum, zip(*(count_steps(logits, lag) for logits in requests), strict=True))
-            row[f"% of steps at lag {lag}"] = round(100 * rescaled / seen, 1)
+        for threshold in _THRESHOLDS:
+            rescaled, seen = map(
+                sum, zip(*(count_steps(logits, threshold) for logits in requests), strict=True)
+            )
+            row[f"% of steps at threshold {threshold}"] = round(100 * rescaled / seen, 1)
         yield name, row

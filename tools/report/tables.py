@@ -1,14 +1,10 @@
-"""Rows of named figures."""
+"""Prints tables in which each named row holds figures by column name."""
+
+from tabulate import tabulate
 
 Table = dict[str, dict[str, float]]
 
 
 def print_table(title: str, table: Table) -> None:
-    columns = {column: max(len(column), 4) for row in table.values() for column in row}
-    width = max(map(len, table))
-    print(f"\n{title:{width}}", *(f"{column:>{size}}" for column, size in columns.items()), sep="  ")
-    for name, row in table.items():
-        cells = (
-            f"{row[column]:{size}g}" if column in row else " " * size for column, size in columns.items()
-        )
-        print(f"{name:{width}}", *cells, sep="  ", flush=True)
+    rows = [{title: name, **figures} for name, figures in table.items()]
+    print(f"\n{tabulate(rows, headers='keys', tablefmt='plain', numalign='right')}", flush=True)

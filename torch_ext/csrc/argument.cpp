@@ -67,6 +67,18 @@ Argument::Argument(const char* name, const Tensor& tensor) : name_(name), tensor
   type_ = tensor.scalar_type();
   numel_ = tensor.numel();
   element_size_ = tensor.element_size();
+  require_within_storage();
+}
+
+// torch lets a storage shrink under its tensors, as offloading does with `resize_(0)`.
+void Argument::require_within_storage() const {
+  if (numel_ == 0) return;
+  int64_t held = 0, last = tensor_.storage_offset();
+  FMHA_REQUIRE(aoti_torch_get_storage_size(tensor_.get(), &held) == AOTI_TORCH_SUCCESS, name_,
+               " must have a storage, got a tensor without one");
+  for (int dim = 0; dim < rank(); ++dim) last += (sizes_[dim] - 1) * strides_[dim];
+  FMHA_REQUIRE(last < held / element_size_, name_, " is larger than its storage: shape ", shape(), " needs ",
+               (last + 1) * element_size_, " bytes, got ", held);
 }
 
 int64_t Argument::stride(int dim) const {

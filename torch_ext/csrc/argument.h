@@ -20,6 +20,7 @@ constexpr int64_t kAnySize = -1;
 
 class Argument {
  public:
+  // Raises unless all of the tensor's elements lie in its storage.
   Argument(const char* name, const Tensor& tensor);
 
   const char* name() const { return name_; }
@@ -50,6 +51,8 @@ class Argument {
   HeadsView as_lse() const { return {data(), stride(rank() - 1), stride(rank() - 2)}; }
 
  private:
+  void require_within_storage() const;
+
   const char* name_;
   const Tensor& tensor_;
   // Each is asked for many times, and each question to torch is a call through the stable ABI.

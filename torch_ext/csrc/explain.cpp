@@ -9,14 +9,15 @@ namespace {
 struct TypicalGpu {
   const char* name;
   Target target;
-  int compute_units;
+  int compute_units, shared_kib_per_sm;
 };
 
 // MI300X, MI355X, A100, A10, L4, H100 SXM, B200 and RTX 5090.
-constexpr TypicalGpu kTypicalGpus[] = {{"gfx942", Target::gfx942, 304}, {"gfx950", Target::gfx950, 256},
-                                       {"sm_80", Target::sm_80, 108},   {"sm_86", Target::sm_80, 72},
-                                       {"sm_89", Target::sm_80, 58},    {"sm_90a", Target::sm_90a, 132},
-                                       {"sm_100f", Target::sm_80, 148}, {"sm_120", Target::sm_80, 170}};
+constexpr TypicalGpu kTypicalGpus[] = {
+    {"gfx942", Target::gfx942, 304, 64},  {"gfx950", Target::gfx950, 256, 160},
+    {"sm_80", Target::sm_80, 108, 164},   {"sm_86", Target::sm_80, 72, 100},
+    {"sm_89", Target::sm_80, 58, 100},    {"sm_90a", Target::sm_90a, 132, 228},
+    {"sm_100f", Target::sm_80, 148, 228}, {"sm_120", Target::sm_80, 170, 100}};
 
 }  // namespace
 
@@ -31,8 +32,10 @@ Device device_of_target(const std::string& target) {
   for (const TypicalGpu& gpu : kTypicalGpus) {
     accepted += (accepted.empty() ? "" : ", ") + std::string(gpu.name);
     if (target != gpu.name) continue;
-    const bool wgmma = gpu.target == Target::sm_90a && environment_switch("FMHA_WGMMA", kUsesWgmmaByDefault);
-    return {target, target, gpu.target, gpu.compute_units, wgmma, target == "sm_89" || target == "sm_120"};
+    Device device{target, target, gpu.target, gpu.compute_units, gpu.shared_kib_per_sm * 1024};
+    device.has_fp8_mma_sync = target == "sm_89" || target == "sm_120";
+    device.allows_wgmma = environment_switch("FMHA_WGMMA", true);
+    return device;
   }
   fail("target must be one of ", accepted, ", got '", target, "'");
 }

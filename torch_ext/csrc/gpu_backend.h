@@ -10,8 +10,9 @@ namespace fmha {
 
 inline Device chosen_device(int index) {
   Device device = gpu::covered_device(index);
-  device.uses_wgmma = environment_switch("FMHA_WGMMA", device.uses_wgmma);
-  FMHA_REQUIRE(!device.uses_wgmma || device.target == Target::sm_90a,
+  const bool hopper = device.target == Target::sm_90a;
+  device.allows_wgmma = environment_switch("FMHA_WGMMA", hopper);
+  FMHA_REQUIRE(hopper || !device.allows_wgmma,
                "FMHA_WGMMA=1 needs a GPU of compute capability 9.0 and a build for sm_90a, got ",
                device.name);
   return device;

@@ -10,6 +10,7 @@
 
 #include "explain.h"
 #include "floating_point_mode.h"
+#include "interrupts.h"
 #include "overlaps.h"
 #include "schema.h"
 #include "tensors.h"
@@ -43,8 +44,10 @@ class Ops {
   }
 
   static void run_prefill(const PrefillArguments& arguments, const Tensor& out, const PrefillParams& params) {
-    if (Backend::wants_validation(arguments.q)) validate_on_host(arguments, params);
-    if (params.batch.rows > 0) Backend::prefill(params, arguments.q, out);
+    run_interruptibly([&] {
+      if (Backend::wants_validation(arguments.q)) validate_on_host(arguments, params);
+      if (params.batch.rows > 0) Backend::prefill(params, arguments.q, out);
+    });
   }
 
   static void return_results(StableIValue* stack, const Tensor& out, const Tensor& lse) {
@@ -76,7 +79,7 @@ class Ops {
 
   static void validate(StableIValue* stack) {
     const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
-    validate_on_host(arguments, check_prefill(arguments, Backend::kDevice));
+    run_interruptibly([&] { validate_on_host(arguments, check_prefill(arguments, Backend::kDevice)); });
   }
 
   // An empty target is the device of the tensors.
@@ -97,7 +100,7 @@ class Ops {
     const AppendParams params = check_append(arguments, Backend::kDevice);
     check_overlaps(arguments, params, Backend::kDevice);
     if (Backend::wants_validation(arguments.k)) validate_on_host(arguments, params);
-    if (params.rows > 0) Backend::append(params, arguments.k);
+    if (params.rows > 0) run_interruptibly([&] { Backend::append(params, arguments.k); });
   }
 
   static void merge_states(StableIValue* stack) {
@@ -108,7 +111,7 @@ class Ops {
     const Tensor lse = Backend::empty(outs, {params.heads, params.rows}, ScalarType::Float);
     params.out = Argument("out", out).as_rows(params.outs.type);
     params.lse = Argument("lse", lse).as_lse();
-    if (params.rows > 0) Backend::merge(params, outs);
+    if (params.rows > 0) run_interruptibly([&] { Backend::merge(params, outs); });
     return_results(stack, out, lse);
   }
 };

@@ -215,6 +215,9 @@ PrefillParams check_prefill(const PrefillArguments& arguments, DeviceKind device
   params.q_descale = check_descale("q_descale", arguments.q_descale, q, cache, {requests, false});
   cache.k_descale = check_descale("k_descale", arguments.k_descale, q, cache, {requests, true});
   cache.v_descale = check_descale("v_descale", arguments.v_descale, q, cache, {requests, true});
+  if (arguments.batch_invariant) {  // so that a descale's shape changes no bit
+    for (DescaleView* descale : {&cache.k_descale, &cache.v_descale}) descale->per_slot = descale->data;
+  }
   check_scalars(arguments, params);
   check_score_tensors(arguments, q, params);
   params.key_spans = check_key_spans(arguments.key_spans, q);

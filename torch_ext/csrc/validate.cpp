@@ -1,9 +1,10 @@
 #include "validate.h"
 
 #include "core/append_kv.h"
-#include "core/chosen_keys.h"
-#include "core/page_table.h"
+#include "core/paged_kv.h"
+#include "core/spans_and_lists.h"
 #include "error.h"
+#include "interrupts.h"
 #include "tensors.h"
 
 namespace fmha {
@@ -36,14 +37,16 @@ void raise_fault(const PrefillParams& params, const Request& request) {
            batch.kv_indptr.present ? at(batch.kv_indptr, index + 1) - at(batch.kv_indptr, index)
                                    : batch.table_entries,
            " page_table entries hold at page size ", page_size);
-    case Fault::mask_too_short:
-      fail("request ", index, ": its ", request.q_len, " x ", value, " mask does not fit from mask_indptr ",
-           at(batch.mask_indptr, index), " to ", at(batch.mask_indptr, index + 1), " in a custom_mask of ",
-           batch.mask_entries, " entries");
+    case Fault::mask_length:
+      fail("request ", index, ": its ", request.q_len, " x ", value, " mask needs exactly ",
+           request.q_len * value, " entries, but mask_indptr gives it ", at(batch.mask_indptr, index), " to ",
+           at(batch.mask_indptr, index + 1), " in a custom_mask of ", batch.mask_entries, " entries");
     case Fault::q_offset:
       fail("request ", index, ": q_offsets is ", value, ", outside the range of int32");
   }
 }
+
+constexpr uint32_t kLookUpsPerInterruptCheck = 1 << 12;
 
 // One request's entries in the page table.
 class RequestPages {
@@ -53,7 +56,7 @@ class RequestPages {
         request_(request),
         max_page_table_idx_(MaxPageTableIdx::of(request.kv_len, params.cache.page_size)) {}
 
-  bool is_in_pool(uint32_t key) const { return in_pool(params_.cache, page_of(key)); }
+  bool is_in_pool(uint32_t key) const { return slot_of(key).in_pool(); }
 
   bool are_in_pool(const KeyTiles& pages) const {
     for (uint32_t i = 0; i < pages.count(); ++i) {
@@ -63,21 +66,22 @@ class RequestPages {
   }
 
   void require_in_pool(uint32_t key) const {
-    const int64_t page = page_of(key);
-    FMHA_REQUIRE(in_pool(params_.cache, page), "request ", request_.index, ": its page_table entry ",
-                 params_.cache.page_size.divide(key), " is page ", page, ", outside the pool of ",
-                 params_.cache.pages, " pages");
+    const KvSlot slot = slot_of(key);
+    FMHA_REQUIRE(slot.in_pool(), "request ", request_.index, ": its page_table entry ",
+                 params_.cache.page_size.divide(key), " is page ", slot.page_for_error_message(),
+                 ", outside the pool of ", params_.cache.pages, " pages");
   }
 
  private:
-  int64_t page_of(uint32_t key) const {
-    return params_.batch.page_table.value(
-        read_page_table<HostAddress>(params_, request_.table_offset, key, max_page_table_idx_).page);
+  KvSlot slot_of(uint32_t key) const {
+    if (++look_ups_ % kLookUpsPerInterruptCheck == 0) stop_if_interrupted();
+    return PagedKv<HostAddress>(params_, request_.table_offset, key, max_page_table_idx_).slot(params_);
   }
 
   const PrefillParams& params_;
   const Request& request_;
   MaxPageTableIdx max_page_table_idx_;
+  mutable uint32_t look_ups_ = 0;
 };
 
 // With spans, all from the first key that some row is shown to the last.
@@ -95,15 +99,16 @@ int lists_per_token(const PrefillParams& params) {
 }
 
 void validate_listed_pages(const PrefillParams& params, const Request& request, const RequestPages& pages) {
-  const uint32_t places = KeyList<HostAddress>::places(params, request);
+  const uint32_t length = KeyList<HostAddress>::length(params, request);
   for (int token = 0; token < request.q_len; ++token) {
+    stop_if_interrupted();
     const VisibleKeys window = visible_to_any(params.window, request, token, token);
     const KeyRange span = read_span<HostAddress>(params, request, token);
     for (int head = 0; head < lists_per_token(params); ++head) {
       const KeyList<HostAddress> list(params, request, token, head);
-      for (uint32_t place = 0; place < places; ++place) {
+      for (uint32_t index = 0; index < length; ++index) {
         // A list is in no order, so whether a key is visible is the branch to leave for last.
-        const uint32_t key = list.key_at(place);
+        const uint32_t key = list.key_at(index);
         if (key == kNoKey || pages.is_in_pool(key)) continue;
         if (window.contains(key) || span.contains(key)) pages.require_in_pool(key);
       }
@@ -120,7 +125,7 @@ void validate_pages(const PrefillParams& params, const Request& request) {
   }
   // Only listed pages count. Where the lists are longer than the table, a good table settles it sooner.
   const int64_t listed_keys =
-      int64_t{request.q_len} * lists_per_token(params) * KeyList<HostAddress>::places(params, request);
+      int64_t{request.q_len} * lists_per_token(params) * KeyList<HostAddress>::length(params, request);
   if (live_pages.count() <= listed_keys && pages.are_in_pool(live_pages)) return;
   validate_listed_pages(params, request, pages);
 }
@@ -132,6 +137,7 @@ void validate_metadata(const PrefillParams& params) {
     FMHA_REQUIRE(0 <= only && only <= batch.rows, "cu_seqlens_q holds ", only, ", outside 0..", batch.rows);
   }
   for (int index = 0; index < batch.requests; ++index) {
+    if (index % 64 == 63) stop_if_interrupted();
     const Request request = read_request<HostAddress>(params, index);
     raise_fault(params, request);
     validate_pages(params, request);

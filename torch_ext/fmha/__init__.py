@@ -2,12 +2,15 @@
 
 import os
 
-from fmha import _safe_path  # noqa: F401
+from fmha._core import safe_path as _safe_path  # noqa: F401
 
 # isort: split
-from fmha import _autograd, _functionalize, _library, _no_grad, _tracing, ops
-from fmha._explain import explain
-from fmha.ops import append_kv, batch_prefill, batch_prefill_out, merge_states, validate
+from fmha import ops
+from fmha._core import autograd as _autograd
+from fmha._core import library as _library
+from fmha._core import no_grad as _no_grad
+from fmha._core import tracing as _tracing
+from fmha.ops import append_kv, batch_prefill, batch_prefill_out, explain, merge_states, validate
 
 __all__ = ["append_kv", "batch_prefill", "batch_prefill_out", "explain", "merge_states", "validate"]
 
@@ -17,9 +20,8 @@ ops.publish_signature()
 _tracing.register()
 _autograd.register()
 _no_grad.register()
-_functionalize.register()
 
 if _capture_directory := os.environ.get("FMHA_CAPTURE"):
-    from fmha import _capture
+    from fmha.testing import _capture
 
     _capture.install(_capture_directory)

@@ -1,13 +1,15 @@
 """The ops as typed functions. docs/operator.md is their contract."""
 
 import inspect
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
-from fmha._no_grad import call_op
-from fmha._schema import keyword_defaults
+from fmha._core.arguments import convert_arguments
+from fmha._core.no_grad import call_op
+from fmha._core.schema import keyword_defaults
 
 
 class Options(TypedDict, total=False):
@@ -32,9 +34,9 @@ class Options(TypedDict, total=False):
     alibi_slopes: Tensor | None
     custom_mask: Tensor | None
     mask_indptr: Tensor | None
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
+    q_descale: Tensor | float | None
+    k_descale: Tensor | float | None
+    v_descale: Tensor | float | None
     num_splits: int
     batch_invariant: bool
     fp8_matmul: bool
@@ -44,7 +46,11 @@ class Options(TypedDict, total=False):
     key_block_size: int
 
 
-_OPTION_NAMES = frozenset(Options.__annotations__)
+# The schema's type of each: the first of those above.
+_OPTION_TYPES = {name: (get_args(types) or [types])[0] for name, types in Options.__annotations__.items()}
+_TENSOR_NAMES = ("q", "k_cache", "v_cache", "cu_seqlens_q", "page_table", "out", "lse")
+# A GPU reports its compute capability, and the build names its target with a suffix.
+_TARGET_OF_ARCH = {"sm_90": "sm_90a", "sm_100": "sm_100f"}
 
 
 def make_options(**options: Unpack[Options]) -> Options:
@@ -63,6 +69,8 @@ def batch_prefill(
     """Attention for a varlen (ragged) batch of B requests over a paged KV cache of P pages of S tokens.
 
     Hk may be any divisor of Hq (GQA, MQA). A call never waits for the device, so a CUDA graph can hold it.
+    An option of None has its default. A descale may be a number, and a tensor of indices or of values for
+    each head may be a list, which is copied to the device on every call.
 
     Args:
         q: `[T, Hq, D]`, the rows of all requests.
@@ -86,7 +94,7 @@ def batch_prefill(
         logits_soft_cap: If c > 0, a score s becomes `c * tanh(s / c)`.
         alibi_slopes: `[Hq]` or `[B, Hq]`; slope x distance is subtracted from each score.
         custom_mask: Flat bool, a `q_len x kv_len` matrix for each request; False hides a key.
-        mask_indptr: `[B + 1]`, where each matrix starts.
+        mask_indptr: `[B + 1]`, where each matrix starts and ends, with no spare entry.
         q_descale: Multiplies q: one value, `[Hk]` or `[B, Hk]`.
         k_descale: Multiplies K: any of those, `[P, 1, Hk]` or `[P, S, Hk]`.
         v_descale: Multiplies V, likewise.
@@ -107,12 +115,9 @@ def batch_prefill(
         `out`, `[T, Hq, Dv]` in q's dtype (bfloat16 for FP8), and `lse`, `[Hq, T]`, the log-sum-exp: the
         natural logarithm of each softmax denominator.
     """
-    for name in options:
-        if name not in _OPTION_NAMES:
-            raise TypeError(f"batch_prefill() got an unexpected keyword argument '{name}'")
-    return call_op(
-        "batch_prefill", (q, k_cache, v_cache, cu_seqlens_q, page_table), with_plain_hints(options)
-    )
+    inputs: tuple[Any, ...] = q, k_cache, v_cache, cu_seqlens_q, page_table
+    inputs, options = convert_arguments("batch_prefill", _TENSOR_NAMES, inputs, _OPTION_TYPES, options)
+    return call_op("batch_prefill", inputs, options)
 
 
 def batch_prefill_out(
@@ -126,8 +131,9 @@ def batch_prefill_out(
     **options: Unpack[Options],
 ) -> None:
     """`batch_prefill` into the caller's `out` and, if it is given, `lse`. Every row is written."""
-    tensors = q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse
-    call_op("batch_prefill_out", tensors, with_plain_hints(options))
+    tensors: tuple[Any, ...] = q, k_cache, v_cache, cu_seqlens_q, page_table, out, lse
+    tensors, options = convert_arguments("batch_prefill_out", _TENSOR_NAMES, tensors, _OPTION_TYPES, options)
+    call_op("batch_prefill_out", tensors, options)
 
 
 def validate(
@@ -139,9 +145,37 @@ def validate(
     **options: Unpack[Options],
 ) -> None:
     """Raises what `batch_prefill` would on the CPU, for tensors on any device. It waits for a GPU."""
-    torch.ops.fmha.validate.default(
-        q, k_cache, v_cache, cu_seqlens_q, page_table, **with_plain_hints(options)
-    )
+    inputs, options = prefill_arguments("validate", (q, k_cache, v_cache, cu_seqlens_q, page_table), options)
+    torch.ops.fmha.validate.default(*inputs, **options)
+
+
+def explain(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    page_table: Tensor,
+    *,
+    target: str | None = None,
+    **options: Unpack[Options],
+) -> list[str]:
+    """The names of the kernels that `batch_prefill` would launch, in order. It launches none.
+
+    It raises what the call would for a bad shape, dtype or option, and looks at no tensor's values.
+
+    Args:
+        target: A GPU such as "gfx950" or "sm_90a", which neither the machine nor the build need have. By
+            default, the device of the tensors.
+    """
+    if target is not None and not (isinstance(target, str) and target.strip()):
+        raise ValueError(f"fmha: target must be None or a name such as 'gfx942', got {target!r}")
+    inputs, options = prefill_arguments("explain", (q, k_cache, v_cache, cu_seqlens_q, page_table), options)
+    if q.is_meta:
+        raise ValueError("fmha: explain needs real tensors, whose addresses it checks; q is a meta tensor")
+    name = (target or "").strip().lower().partition(":")[0]  # ROCm appends features, as in gfx942:xnack-
+    if name == q.device.type == "cpu":
+        name = ""
+    return torch.ops.fmha.explain(*inputs, _TARGET_OF_ARCH.get(name, name), **options).split()
 
 
 def append_kv(
@@ -151,8 +185,8 @@ def append_kv(
     v_cache: Tensor | None,
     slots: Tensor,
     *,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
 ) -> None:
     """Writes row t of `k` `[T, Hk, D]` and `v` `[T, Hk, Dv]` into the caches at `slots[t]`.
 
@@ -160,7 +194,9 @@ def append_kv(
     but per request), and saturate when they are converted. Where V lies inside K, as in absorbed MLA, `v`
     and `v_cache` are both None.
     """
-    call_op("append_kv", (k, v, k_cache, v_cache, slots), {"k_descale": k_descale, "v_descale": v_descale})
+    names, tensors = ("k", "v", "k_cache", "v_cache", "slots"), (k, v, k_cache, v_cache, slots)
+    descales = {"k_descale": k_descale, "v_descale": v_descale}
+    call_op("append_kv", *convert_arguments("append_kv", names, tensors, _OPTION_TYPES, descales))
 
 
 def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,16 +205,14 @@ def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     This is the combine step of split-KV. A part whose log-sum-exp is -inf or +inf is empty, and its `out`
     is not looked at.
     """
-    return call_op("merge_states", (outs, lses), {})
+    return call_op("merge_states", *convert_arguments("merge_states", ("outs", "lses"), (outs, lses), {}, {}))
 
 
-def with_plain_hints(options: Options) -> Options:
-    """Reading a tensor would wait for its device, and break a compiled graph or a CUDA graph."""
-    for name in ("max_seqlen_q", "max_seqlen_k"):
-        hint = options.get(name, 0)
-        if not isinstance(hint, int) and isinstance(hint, Tensor):  # the first test is much the quicker
-            options[name] = 0
-    return options
+def prefill_arguments(
+    function: str, tensors: tuple[Any, ...], options: Options
+) -> tuple[tuple[Any, ...], Options]:
+    """`batch_prefill`'s inputs and options, as the schema takes them."""
+    return convert_arguments(function, _TENSOR_NAMES, tensors, _OPTION_TYPES, options)
 
 
 def publish_signature() -> None:

@@ -33,6 +33,8 @@ inline float in_scalar_register(float value, Site site = Site::here()) {
 inline void keep_order() {}
 template <class T>
 void compute_by_here(const T&) {}
+template <int kWaitStates>
+void idle() {}
 template <int kPriority>
 void set_priority() {}
 

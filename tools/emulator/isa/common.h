@@ -4,7 +4,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "attention/schedule.h"
+#include "attention/tile_scheduler.h"
 #include "core/numeric.h"
 #include "isa/target.h"
 #include "machine/banks.h"
@@ -159,14 +159,16 @@ inline float multiply_unfused(float a, float b) {
 // Not inlined: unrolled into every use, it would triple the time to build.
 template <DType kType>
 [[gnu::noinline]] uint32_t pack(float low, float high) {
-  return narrow(low, kType) | narrow(high, kType) << 16;
+  return from_float(low, kType) | from_float(high, kType) << 16;
 }
 
 // AMD's selector has a byte for each byte of the result, and NVIDIA's a nibble.
+constexpr int kSelectorBits = kTarget == Target::gfx942 || kTarget == Target::gfx950 ? 8 : 4;
+
 inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   const auto byte = [&](int i) {
-    return uint32_t(bytes >> (selector >> i * (is_amd(kTarget) ? 8 : 4) & 7) * 8 & 0xFF) << 8 * i;
+    return uint32_t(bytes >> (selector >> i * kSelectorBits & 7) * 8 & 0xFF) << 8 * i;
   };
   return byte(0) | byte(1) | byte(2) | byte(3);
 }

@@ -8,11 +8,11 @@ namespace fmha::isa {
 constexpr DType kHardwareFp8 = kTarget == Target::gfx942 ? DType::e4m3fnuz : DType::e4m3fn;
 
 [[gnu::noinline]] inline float fp8_value(uint32_t bytes, int index) {
-  return widen(bytes >> 8 * index & 0xFF, kHardwareFp8);
+  return to_float(bytes >> 8 * index & 0xFF, kHardwareFp8);
 }
 
-[[gnu::noinline]] inline uint32_t fp8_byte(float value) { return narrow(value, kHardwareFp8); }
+[[gnu::noinline]] inline uint32_t fp8_byte(float value) { return from_float(value, kHardwareFp8); }
 
-[[gnu::noinline]] inline float f16_to_float(uint16_t bits) { return widen(bits, DType::f16); }
+[[gnu::noinline]] inline float f16_to_float(uint16_t bits) { return to_float(bits, DType::f16); }
 
 }  // namespace fmha::isa

@@ -1,5 +1,5 @@
 // Stands in for hip/isa/nvidia_fp8.h. The emulated sm_80 stands for its whole family, so that all of
-// that family's code runs: it widens FP8 in software as an A100 does, and has Ada's FP8 mma.sync.
+// that family's code runs: it converts FP8 in software as an A100 does, and has Ada's FP8 mma.sync.
 #pragma once
 
 #include "isa/fp8.h"
@@ -14,7 +14,7 @@ namespace fmha::isa {
 inline uint16_t floats_to_fp8(float low, float high) { return fp8_byte(low) | fp8_byte(high) << 8; }
 
 #if defined(FMHA_ISA_SM90A)
-#define FMHA_ISA_WIDENS_FP8
+#define FMHA_ISA_CONVERTS_FP8
 
 inline uint32_t fp8_to_f16_pair(uint16_t bytes) {
   return pack<DType::f16>(fp8_value(bytes, 0), fp8_value(bytes, 1));

@@ -158,6 +158,14 @@ void note_request_read(const Buffer* schedule, uintptr_t address, int64_t record
   if (settings.checks) block.requests[running.thread] = (address - schedule->base) / record_bytes;
 }
 
+std::vector<int64_t> allocations() {
+  std::vector<int64_t> pairs;
+  for (const Buffer& each : buffers) {
+    if (each.role == Role::allocation) pairs.insert(pairs.end(), {int64_t(each.base), each.run});
+  }
+  return pairs;
+}
+
 const Buffer* buffer_at(const void* base) {
   for (const auto& [address, buffer] : by_base) {
     if (address == uintptr_t(base)) return buffer;

@@ -37,6 +37,9 @@ void start_global_block();
 // A thread serves the request whose record it last took from the schedule.
 void note_request_read(const Buffer* schedule, uintptr_t address, int64_t record_bytes);
 
+// The results and each part of the scratch, as pairs of an address and a size.
+std::vector<int64_t> allocations();
+
 // Null if no argument or allocation starts at `base`.
 const Buffer* buffer_at(const void* base);
 

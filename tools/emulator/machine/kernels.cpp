@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "machine/global.h"
+#include "machine/settings.h"
 
 namespace emulator {
 namespace {
@@ -15,6 +16,15 @@ namespace {
 std::map<std::string, Kernel>& kernels() {
   static std::map<std::string, Kernel> by_name;
   return by_name;
+}
+
+void interpret(const Kernel& kernel, fmha::Grid grid, const void* arguments) {
+  const std::vector<int64_t> pairs = allocations();
+  if (!settings.interpreter(kernel.name.c_str(), grid.first_block, grid.blocks, grid.threads,
+                            grid.shared_bytes, arguments, kernel.argument_bytes, pairs.data(),
+                            pairs.size() / 2)) {
+    throw std::runtime_error("fmha: the interpreter failed");
+  }
 }
 
 }  // namespace
@@ -28,9 +38,10 @@ const Kernel& list_kernel(const std::type_info& type, int threads, int warp_lane
 
 void run_grid(const Kernel& kernel, fmha::Grid grid, const void* arguments) {
   if (grid.blocks == 0 || grid.threads != kernel.threads) throw std::runtime_error("fmha: an invalid launch");
+  start_global_launch(arguments, kernel.argument_bytes);
+  if (settings.interpreter) return interpret(kernel, grid, arguments);
   const Launch launch{kernel.name, grid.threads, kernel.warp_lanes, grid.shared_bytes,
                       [&](uint32_t block) { kernel.run(arguments, block); }};
-  start_global_launch(arguments, kernel.argument_bytes);
   for (uint32_t block = 0; block < grid.blocks; ++block) run_block(launch, grid.first_block + block);
 }
 

@@ -10,12 +10,12 @@ namespace emulator {
 
 inline const std::vector<float> kF16Values = [] {
   std::vector<float> values(1 << 16);
-  for (uint32_t bits = 0; bits < values.size(); ++bits) values[bits] = fmha::widen(bits, fmha::DType::f16);
+  for (uint32_t bits = 0; bits < values.size(); ++bits) values[bits] = fmha::to_float(bits, fmha::DType::f16);
   return values;
 }();
 
 inline float element(fmha::DType type, const uint32_t* words, int index) {
-  if (is_fp8(type)) return fmha::widen(words[index / 4] >> index % 4 * 8 & 0xFF, type);
+  if (is_fp8(type)) return fmha::to_float(words[index / 4] >> index % 4 * 8 & 0xFF, type);
   const uint32_t bits = words[index / 2] >> index % 2 * 16 & 0xFFFF;
   return type == fmha::DType::f16 ? kF16Values[bits] : fmha::bit_cast<float>(bits << 16);
 }

@@ -5,11 +5,17 @@
 
 namespace emulator {
 
+// Runs a grid in place of the kernel's source, and returns whether that succeeded.
+using Interpreter = bool (*)(const char* kernel, uint32_t first_block, uint32_t blocks, int threads,
+                             int shared_bytes, const void* arguments, int argument_bytes,
+                             const int64_t* allocations, int allocation_count);
+
 struct Settings {
   bool checks;
   bool eager;  // asynchronous work completes as early as is legal, not as late; warps run in reverse
   bool count_bank_conflicts;
   int32_t compute_units;
+  Interpreter interpreter;  // may be null
 };
 
 struct Counts {

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tools.amd_code.operands import mfma_passes
 from tools.amd_code.waits import loads_into_lds
 from tools.machine_code import Instruction
 
@@ -70,14 +71,8 @@ def operation_of(instruction: Instruction, target: str, jumps: bool = False) -> 
 
 
 def _mfma(opcode: str, target: str) -> Operation:
-    [(rows, columns, depth)] = (map(int, shape) for shape in re.findall(r"(\d+)x(\d+)x(\d+)", opcode))
-    if "f8f6f4" in opcode:
-        per_clock, slots = 1024, 4 if "scale" in opcode else 3
-    else:
-        # gfx950 doubles the rate of 16-bit operands in its own, deeper shapes alone.
-        doubled = re.search("fp8|bf8|i8", opcode) or (target == "gfx950" and rows * depth != 256)
-        per_clock, slots = 512 if doubled else 256, 1 if target == "gfx942" else 2
-    return Operation(Kind.MFMA, slots, max(2, rows * columns * depth // per_clock // CLOCKS_PER_SLOT))
+    slots = (4 if "scale" in opcode else 3) if "f8f6f4" in opcode else 1 if target == "gfx942" else 2
+    return Operation(Kind.MFMA, slots, mfma_passes(opcode, target))
 
 
 def _bytes_moved(opcode: str) -> int:

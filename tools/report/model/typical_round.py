@@ -37,7 +37,7 @@ def _rounds(graph: networkx.DiGraph, blocks: dict[int, Block]) -> list[list[int]
     rank = {start: place for place, start in enumerate(order)}
     worth = {start: _worth([start], blocks) for start in order}
     mfmas = {start for start in order if worth[start].mfmas}
-    # Setting long sums aside has wide loads too, which would pass for staging.
+    # The accumulator flush has wide loads too, which would pass for staging.
     graph = graph.subgraph(set(order) - (loop_through(graph, mfmas) - usual_loop(graph, blocks, mfmas)))
     rounds = []
     for tail, head in graph.edges:

@@ -53,6 +53,7 @@ Status cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     properties->minor = asked.minor;
     properties->multiProcessorCount = asked.multiprocessors;
     properties->sharedMemPerBlockOptin = asked.shared_bytes;
+    properties->sharedMemPerMultiprocessor = asked.shared_bytes + 1024;
     properties->totalGlobalMem = kDeviceBytes;
     properties->warpSize = 32;
     properties->maxThreadsPerBlock = 1024;

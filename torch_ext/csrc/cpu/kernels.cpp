@@ -9,6 +9,7 @@
 #include "cpu/plan.h"
 #include "cpu/threads.h"
 #include "error.h"
+#include "interrupts.h"
 
 namespace fmha::cpu {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 void write_padding(const PrefillParams& params, Range rows) {
   const size_t row_bytes = params.out.channels * element_size(params.out.type);
   for (int row = rows.begin; row < rows.end; ++row) {
+    stop_if_interrupted();
     for (int head = 0; head < params.heads; ++head) {
       std::memset(const_cast<char*>(params.out.at<HostAddress>(row, head).pointer), 0, row_bytes);
       if (params.lse.data) store(params.lse.at<HostAddress>(row, head), -kInfinity);
@@ -76,6 +78,7 @@ void append(const AppendParams& params) {
             heads_per_task = params.rows < kMinRowsForThreads ? larger(heads, 1) : 1;
   for_each_in_parallel(heads / heads_per_task, [&](int64_t task) {
     for (int row = 0; row < params.rows; ++row) {
+      if (row % 1024 == 1023) stop_if_interrupted();
       for (int head = task * heads_per_task; head < (task + 1) * heads_per_task; ++head) {
         append_row(params, row, head);
       }

@@ -35,14 +35,13 @@ class Planner {
         spare_parts_(kSplitPartsPerThread * threads) {
     std::vector<Task> uncut;
     double total = 0;
+    const int most_rows = ceil_div(kPanelsPerPlan, params.cache.heads) * panel_rows;
     for (int64_t panels = 0; panels < kPanelsPerPlan && !reader.is_done();) {
-      const Request request = reader.next();
-      const int rows = rows_sharing_keys(params, request);
-      for (int row = 0; row < int(packed_rows(params, request)); row += rows) {
-        const Task& task = uncut.emplace_back(whole(request, {row, row + rows}));
-        total += cost(task);
-        panels += int64_t{panels_in(task)} * task.kv_heads.size();
-      }
+      const Range rows = reader.next_rows(most_rows);
+      if (rows.size() == 0) continue;
+      const Task& task = uncut.emplace_back(whole(reader.request(), rows));
+      total += cost(task);
+      panels += int64_t{panels_in(task)} * task.kv_heads.size();
     }
     fair_cost_ = threads == 1 ? total : std::max(total / (threads * kTasksPerThread), kMinCostOfTask);
     for (const Task& task : uncut) cut_rows(task);
@@ -73,7 +72,8 @@ class Planner {
   }
 
   Task whole(const Request& request, Range rows) const {
-    const bool is_small = rows.size() <= kMostRowsOfSmallTile && !params_.batch_invariant;
+    const bool is_small =
+        rows_sharing_keys(params_, request) <= kMostRowsOfSmallTile && !params_.batch_invariant;
     const int tile_keys = is_small ? kSmallTileKeys : kLargeTileKeys;
     return with_rows({request, {0, params_.cache.heads}, {}, {}, tile_keys, {}, nullptr, 0}, rows);
   }
@@ -88,7 +88,7 @@ class Planner {
   int panels_in(const Task& task) const { return (task.packed_rows.size() - 1) / panel_rows_ + 1; }
   int fair_parts(double cost) const { return int(std::ceil(cost / fair_cost_)); }
 
-  // A task widens each key once for all its panels, so it takes as many as fairness allows.
+  // A task converts each key once for all its panels, so it takes as many as fairness allows.
   void cut_rows(const Task& task) {
     const int panels = panels_in(task);
     const int parts =

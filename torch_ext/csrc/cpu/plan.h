@@ -14,8 +14,8 @@ struct Plan {
   std::list<SplitResults> splits;  // a list, because tasks point into it
 };
 
-// Plans the next requests: all of them, unless there are thousands. Only a cut through the keys changes a
-// result's bits, and `num_splits` = 1 forbids it.
+// Plans the next rows: all of them, unless they make thousands of panels. Only a cut through the keys changes
+// a result's bits, and `num_splits` = 1 forbids it.
 Plan make_plan(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads);
 
 }  // namespace fmha::cpu

@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/chosen_keys.h"
-#include "core/page_table.h"
+#include "core/paged_kv.h"
 #include "core/softmax_state.h"
+#include "core/spans_and_lists.h"
 
 namespace fmha::cpu {
 
@@ -48,7 +48,7 @@ using RowSet = std::bitset<kMaxPanelsPerTask * kMaxPanelRows>;
 struct Task {
   Request request;
   Range kv_heads, packed_rows;
-  VisibleKeys keys;  // that any of its rows may see
+  SpannedKeys keys;  // that any of its rows may see
   int tile_keys;
   Range tiles;          // as `key_tiles` numbers them
   SplitResults* split;  // null if the task has all the keys of its rows
@@ -67,19 +67,26 @@ inline Range tokens_of(const PrefillParams& params, Range packed_rows) {
   return {int(params.group.divide(packed_rows.begin)), int(params.group.divide(packed_rows.end - 1)) + 1};
 }
 
-inline VisibleKeys keys_of(const PrefillParams& params, const Request& request, Range packed_rows) {
-  if (has_key_lists(params)) return {0, 0, KeyList<HostAddress>::places(params, request)};
+inline SpannedKeys keys_of(const PrefillParams& params, const Request& request, Range packed_rows) {
+  if (has_key_lists(params)) return {{0, 0, KeyList<HostAddress>::length(params, request)}, {}};
   const Range tokens = tokens_of(params, packed_rows);
-  VisibleKeys keys = visible_to_any(params.window, request, tokens.begin, tokens.end - 1);
+  SpannedKeys keys{visible_to_any(params.window, request, tokens.begin, tokens.end - 1), {}};
   for (int token = tokens.begin; params.key_spans.firsts.present && token < tokens.end; ++token)
-    keys = keys.reaching(read_span<HostAddress>(params, request, token));
+    keys.add(read_span<HostAddress>(params, request, token));
   return keys;
 }
 
-inline KeyTiles key_tiles(const Task& task) { return KeyTiles(task.keys, task.tile_keys); }
+inline KeyTiles key_tiles(const Task& task) {
+  return KeyTiles(task.keys.hull, task.tile_keys, task.keys.gap);
+}
 
 inline MaxPageTableIdx max_page_table_idx_of(const PrefillParams& params, const Task& task) {
   return MaxPageTableIdx::of(task.request.kv_len, params.cache.page_size);
+}
+
+inline KvSlot slot_of(const PrefillParams& params, const Request& request, uint32_t key,
+                      MaxPageTableIdx max_page_table_idx) {
+  return PagedKv<HostAddress>(params, request.table_offset, key, max_page_table_idx).slot(params);
 }
 
 struct Kernel {

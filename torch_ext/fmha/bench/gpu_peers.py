@@ -1,4 +1,4 @@
-"""The GPU kernels that are installed. A "dense" route gets its keys gathered and widened, untimed."""
+"""The GPU kernels that are installed. A "dense" route gets its keys gathered and dequantized, untimed."""
 
 from collections.abc import Callable
 from functools import partial

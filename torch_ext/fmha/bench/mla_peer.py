@@ -63,7 +63,7 @@ def _prepare(workload: Workload, batch: Batch, dtype: torch.dtype, attend: Atten
     source = batch.k_cache.flatten(0, 1) if shape.top_k else batch.k_cache
     gathered = source.new_empty(step * (shape.top_k or batch.page_table.shape[1]), *source.shape[1:])
     latents = gathered.view(step, -1, shape.head_dim)[:, :keys]
-    widened = latents if latents.dtype == dtype else torch.empty_like(latents, dtype=dtype)
+    converted = latents if latents.dtype == dtype else torch.empty_like(latents, dtype=dtype)
 
     def slots() -> Tensor:
         """Timed, since each layer has its own lists."""
@@ -77,7 +77,7 @@ def _prepare(workload: Workload, batch: Batch, dtype: torch.dtype, attend: Atten
         parts = batch.q.to(dtype), out, slots() if shape.top_k else batch.page_table
         for q, own_out, indices in zip(*(part.split(step) for part in parts), strict=True):
             torch.index_select(source, 0, indices.flatten(), out=gathered)
-            own_out.copy_(attend(q, widened.copy_(latents), shape.value_size))
+            own_out.copy_(attend(q, converted.copy_(latents), shape.value_size))
         return out
 
     return Call(run)

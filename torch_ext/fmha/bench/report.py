@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
+from tabulate import tabulate
 
 from .measure import Result, Timing
 from .timing import Ceilings
@@ -57,7 +58,7 @@ class Report:
             *(f"{name} ms" for name in peers),
             "speed-up",
         ]
-        rows = [header]
+        rows = []
         for result in self.results:
             times = {peer.peer: f"{peer.seconds * 1e3:.3f} ({peer.variant})" for peer in result.peers}
             rows.append(
@@ -70,7 +71,8 @@ class Report:
                     f"{result.speedup:.2f}x" if result.speedup else "-",
                 ]
             )
-        lines = [self.machine, self._setting, self._ceilings_line(), "", *_markdown(rows), ""]
+        markdown = tabulate(rows, header, tablefmt="github", disable_numparse=True)
+        lines = [self.machine, self._setting, self._ceilings_line(), "", markdown, ""]
         if self.mean_speedup:
             apart = [r.workload.name for r in self.results if not r.workload.is_in_mean]
             but = f", without {', '.join(apart)}" if apart else ""
@@ -171,9 +173,3 @@ class Report:
             matmul += f" in fp32 ({self.ceilings.dtype_matmul_flops / scale:.0f} in 16 bits)"
         fma = f"bare FMAs {self.ceilings.fma_flops / scale:.0f} {unit}, " if self.ceilings.fma_flops else ""
         return f"Ceilings: {fma}{matmul}, memory {self.ceilings.memory_bytes / 1e9:.1f} GB/s"
-
-
-def _markdown(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    header, *body = ([cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows)
-    return [f"| {' | '.join(row)} |" for row in (header, ["-" * width for width in widths], *body)]

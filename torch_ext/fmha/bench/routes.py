@@ -21,6 +21,9 @@ class Call:
     run: Callable[[], Any]
     as_rows: Callable[[Any], Tensor] = lambda out: out
 
+    def rows(self) -> Tensor:
+        return self.as_rows(self.run())
+
 
 @dataclass(frozen=True)
 class Route:

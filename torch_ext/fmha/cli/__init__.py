@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from fmha import __version__
-from fmha._errors import one_line
+from fmha._utils.errors import one_line
 
 COMMANDS = [
     "inspect",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import fmha
+from fmha.cli._devices import require_device
 
 if TYPE_CHECKING:
     from fmha.bench.report import Report
@@ -39,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
     add("--head-dim", type=_positive, default=128, metavar="N", help="(default: 128)")
     add("--page-size", type=_positive, default=16, metavar="N", help="(default: 16)")
     add("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
-    add("--cache-dtype", choices=_CACHE_DTYPES, help="E4M3 in either flavour, or E5M2 (default: as --dtype)")
+    add("--cache-dtype", choices=_CACHE_DTYPES, help="E4M3 FN, E4M3 FNUZ or E5M2 (default: as --dtype)")
     add("--no-causal", action="store_true", help="let every row see every key")
     add("--graph", action="store_true", help="on a GPU, time the replay of a CUDA graph")
     add("--peer", action="append", metavar="NAME", help="time only peers with this in their name; repeatable")
@@ -53,7 +54,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fmha.bench.measure import WrongOutput
+    from fmha.bench.checks import WrongOutput
 
     device = _choose_device(args)
     _check_outputs(args)
@@ -87,11 +88,8 @@ def _positive(text: str) -> int:
 
 
 def _choose_device(args: argparse.Namespace) -> torch.device:
-    gpus = torch.cuda.device_count()
-    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    name = args.device or ("cuda" if gpus else "cpu")
-    if name not in present:
-        raise ValueError(f"no device {name!r} here; there is {', '.join(present)}")
+    name = args.device or ("cuda" if torch.cuda.device_count() else "cpu")
+    require_device(name)
     if args.threads and name != "cpu":
         raise ValueError(f"--threads is for --device cpu, but the device is {name}")
     if args.graph and name == "cpu":

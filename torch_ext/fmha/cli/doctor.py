@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import fmha
+from fmha._core import library
 
 # A long prefill, a chunk, a decode row and an empty request, so that both tile sizes run.
 _Q_LENS, _KV_LENS = (150, 17, 1, 0), (150, 90, 300, 0)
@@ -22,7 +23,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _report("python", platform.python_version())
-    _report("torch", f"{torch.__version__} ({_torch_flavour()})")
+    _report("torch", f"{torch.__version__} ({_torch_build()})")
     healthy = [_check_library()]
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     healthy += [_check_device(device) for device in devices]
@@ -36,7 +37,7 @@ def _report(label: str, text: str) -> None:
     print(f"{label:<15} {text}", flush=True)  # the next step may crash the process
 
 
-def _torch_flavour() -> str:
+def _torch_build() -> str:
     if torch.version.hip:
         return f"ROCm {torch.version.hip}"
     return f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU only"
@@ -48,16 +49,15 @@ def _built_targets() -> list[str]:
 
 def _check_library() -> bool:
     """Compares the targets that the library claims with the code that it holds."""
-    from fmha import _library
     from fmha.code_objects import FormatError, iter_code_objects, parse_target
 
     claimed = _built_targets()
-    _report("library", str(_library.PATH))
+    _report("library", str(library.PATH))
     _report("built targets", ", ".join(claimed) or "none (CPU only)")
     kernels: Counter[str] = Counter()
     problems: list[str] = []
     try:
-        for code in iter_code_objects(_library.PATH):
+        for code in iter_code_objects(library.PATH):
             # The build, like nvcc, calls PTX compute_90.
             name = code.target.replace("sm_", "compute_") if code.kind == "ptx" else code.target
             kernels[name] += len(code.kernels)

@@ -2,9 +2,13 @@
 
 import argparse
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
+from fmha._core import library
 from fmha.cli._selection import add_cap_option, select
 from fmha.code_objects import UNREAD, CodeObject, parse_target
 
@@ -31,7 +35,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path = args.file or _own_library()
+    path = args.file or library.PATH
     # Nothing is printed until the whole file has been read: half a listing looks like a whole one.
     objects = [_describe(index, code) for index, code in select(path, args, _has_target)]
     if args.json:
@@ -39,12 +43,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print_listing(path, objects)
     return 0
-
-
-def _own_library() -> Path:
-    from fmha import _library
-
-    return Path(_library.PATH)
 
 
 def _has_target(code: CodeObject, target: str) -> bool:
@@ -89,8 +87,9 @@ def _print_listing(path: Path, objects: list[dict[str, Any]]) -> None:
 
 def _print_kernels(kernels: list[dict[str, Any]]) -> None:
     fields = [field for field in _COLUMNS if any(kernel[field] is not None for kernel in kernels)]
-    if fields:
-        print("".join(f"{_COLUMNS[field]:>8}" for field in fields) + "  kernel")
-    for kernel in kernels:
-        cells = ("?" if kernel[field] is None else kernel[field] for field in fields)
-        print("".join(f"{cell:>8}" for cell in cells) + f"  {kernel['name']}")
+    headers = [*(_COLUMNS[field] for field in fields), "kernel"] if fields else []
+    rows = [[*(kernel[field] for field in fields), kernel["name"]] for kernel in kernels]
+    if rows:
+        alignment = [*["right"] * len(fields), "left"]
+        table = tabulate(rows, headers, "plain", missingval="?", disable_numparse=True, colalign=alignment)
+        print(textwrap.indent(table, "  "))

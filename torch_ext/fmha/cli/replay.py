@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from tabulate import tabulate
 
 import fmha
-from fmha._errors import one_line
+from fmha._utils.errors import one_line
+from fmha.cli._devices import require_device
 
 if TYPE_CHECKING:
     from fmha.testing.cases import Case
@@ -53,17 +55,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _choose_device(asked: str | None, saved_device: str) -> str:
-    gpus = torch.cuda.device_count()
-    if asked is None:
-        if saved_device != "cpu" and not gpus:
-            print(
-                f"The call ran on {saved_device}, but there is no GPU here: using the CPU.", file=sys.stderr
-            )
-        return "cuda" if gpus and saved_device != "cpu" else "cpu"
-    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if asked not in present:
-        raise ValueError(f"no device {asked!r} here; there is {', '.join(present)}")
-    return asked
+    if asked is not None:
+        require_device(asked)
+        return asked
+    if saved_device == "cpu":
+        return "cpu"
+    if torch.cuda.device_count():
+        return "cuda"
+    print(f"The call ran on {saved_device}, but there is no GPU here: using the CPU.", file=sys.stderr)
+    return "cpu"
 
 
 def _replay_in_child(path: Path, device: str) -> int:
@@ -113,8 +113,8 @@ def _show(case: "Case") -> None:
         **outputs,
         **case.batch.options,
     }
-    for name, value in fields.items():
-        print(f"{name:<18} {_describe(value) if isinstance(value, torch.Tensor) else value}")
+    rows = [(name, _describe(x) if isinstance(x, torch.Tensor) else str(x)) for name, x in fields.items()]
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -1,4 +1,4 @@
-"""What all drop-ins share: from the peers' ways to lay out a batch to one call of the op."""
+"""Converts the batch layouts of flash-attn, aiter and FlashInfer to one call of the op."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from fmha import ops
-from fmha._copies import with_padded_heads, with_unit_stride
-from fmha._refusal import refuse
+from fmha._utils.copies import cat, overwrite, with_padded_heads, with_unit_stride
+from fmha._utils.varlen import dense_page_table, uniform_cu_seqlens
+from fmha.compat._latents import attend_joined, joined
+from fmha.compat._left_padding import attend_left_padded
 
 
 def attend_paged(
@@ -37,6 +39,7 @@ def attend(
     cu_seqlens_k: Tensor | None = None,
     *,
     block_table: Tensor | None = None,
+    leftpad: Tensor | None = None,
     qv: Tensor | None = None,
     out: Tensor | None = None,
     **options: Unpack[ops.Options],
@@ -50,12 +53,15 @@ def attend(
     q, starts = packed("q", q, cu_seqlens_q)
     if cu_seqlens_q is None:
         options["max_seqlen_q"] = batch_shape[1]
+    # Only when it runs can a compiled call see where a cache's K and V lie.
+    join_later = qv is not None and block_table is not None and torch.compiler.is_compiling()
     if qv is not None:
         if qv.shape != (*batch_shape, q.shape[1], v.shape[-1]):
             raise ValueError(f"fmha: qv must have q's shape with v's head size, got {list(qv.shape)}")
-        q = torch.cat([qv.flatten(0, -3), q], -1)
-        k = _joined(v, k, may_copy=block_table is None)
-        v = k[..., : v.shape[-1]]
+        q = cat([qv.flatten(0, -3), q], -1)
+        if not join_later:
+            k = joined(v, k, may_copy=block_table is None)
+            v = k[..., : v.shape[-1]]
 
     head_size, value_size = q.shape[-1], v.shape[-1]
     if block_table is None:
@@ -68,15 +74,21 @@ def attend(
             raise ValueError("fmha: block_table needs cu_seqlens_k or seqused_k")
         options["seqlens_k"] = cu_seqlens_k.diff()
 
-    if cu_seqlens_q is not None and v.shape[-1] == value_size:
+    if leftpad is not None:
+        q = with_unit_stride(q)
+        result, lse = attend_left_padded(q, k, v, starts, block_table, leftpad, join_later, **options)
+    elif join_later:
+        result, lse = attend_joined(q, k, v, starts, block_table, **options)
+    elif cu_seqlens_q is not None and v.shape[-1] == value_size:
         return attend_paged(q, k, v, starts, block_table, out, **options)
-    result, lse = attend_paged(q, k, v, starts, block_table, **options)
+    else:
+        result, lse = attend_paged(q, k, v, starts, block_table, **options)
     result = result[..., :value_size].unflatten(0, batch_shape).contiguous()
     if cu_seqlens_q is None:
         lse = lse.unflatten(1, batch_shape).transpose(0, 1).contiguous()
     if out is not None and out.shape != result.shape:
         raise ValueError(f"fmha: out must be {list(result.shape)}, got {list(out.shape)}")
-    return result if out is None else out.copy_(result), lse
+    return result if out is None else overwrite(out, result), lse
 
 
 def packed(name: str, x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -87,12 +99,8 @@ def packed(name: str, x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Ten
             f"got {list(x.shape)} {'without' if cu_seqlens is None else 'with'}"
         )
     if cu_seqlens is None:
-        return x.flatten(0, 1), count(len(x) + 1, x) * x.shape[1]
+        return x.flatten(0, 1), uniform_cu_seqlens(len(x), x.shape[1], x.device)
     return x, cu_seqlens
-
-
-def count(n: int, like: Tensor) -> Tensor:
-    return torch.arange(n, dtype=torch.int32, device=like.device)
 
 
 def window(window_size: Sequence[int] | None) -> ops.Options:
@@ -106,10 +114,6 @@ def window(window_size: Sequence[int] | None) -> ops.Options:
 def hint(*lengths: int | Tensor | None) -> int | Tensor:
     """The first that is given, as the op's `max_seqlen_q` or `max_seqlen_k`."""
     return next((length for length in lengths if length is not None), 0)
-
-
-def sinks(logits: Tensor | None) -> Tensor | None:
-    return None if logits is None else logits.float()
 
 
 def fp8_descales(
@@ -142,24 +146,11 @@ def _as_pages(
             if options.get("seqlens_k") is None:
                 options["seqlens_k"] = k.new_full((len(k),), k.shape[1], dtype=torch.int32)
             options["max_seqlen_k"] = k.shape[1]
-            return k, v, count(len(k), k)[:, None]
+            return k, v, dense_page_table(len(k), k.device)[:, None]
         (k, cu_seqlens_k), v = packed("k", k, None), v.flatten(0, 1)
     if k.dim() != 3:
         raise ValueError(f"fmha: without block_table, k must be [tokens, Hk, D], got {list(k.shape)}")
     if cu_seqlens_k is None:
         raise ValueError("fmha: without block_table, cu_seqlens_k is needed")
     options["kv_indptr"] = cu_seqlens_k
-    return k, v, count(len(k), k)  # pages of one token, which happen to be in order
-
-
-def _joined(v: Tensor, k: Tensor, may_copy: bool) -> Tensor:
-    """Each token's V followed by its K, which is how an MLA cache lies in memory already."""
-    if (
-        (k.shape[:-1], k.dtype, k.stride(-1), v.stride(-1)) == (v.shape[:-1], v.dtype, 1, 1)
-        and all(n == 1 or a == b for n, a, b in zip(k.shape, k.stride(), v.stride(), strict=True))
-        and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
-        and k.storage_offset() == v.storage_offset() + v.shape[-1]
-    ):
-        return v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
-    refuse(**{"qv over a cache in which a token's K does not follow its V": not may_copy})
-    return torch.cat([v, k], -1)
+    return k, v, dense_page_table(len(k), k.device)

@@ -5,10 +5,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from fmha import ops
-from fmha._copies import with_unit_stride
-from fmha._positions import locate_rows
-from fmha._refusal import refuse
-from fmha.compat._adapter import attend, count, packed
+from fmha._utils.copies import with_unit_stride
+from fmha._utils.varlen import dense_page_table, locate_rows, slots_of
+from fmha.compat._adapter import attend, packed
+from fmha.compat._left_padding import require_adjoining_pages
 from fmha.compat._rotary import Rotary
 
 
@@ -43,7 +43,8 @@ def attend_cache(
 
     requests = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     if table is None:
-        table = (count(requests, q) if cache_batch_idx is None else cache_batch_idx)[:, None]
+        pages = dense_page_table(requests, q.device) if cache_batch_idx is None else cache_batch_idx
+        table = pages[:, None]
     elif cache_batch_idx is not None:
         table = table[cache_batch_idx]
     page_size = k_cache.shape[1]
@@ -57,29 +58,30 @@ def attend_cache(
             f"and the table or cache_batch_idx {list(table.shape)}"
         )
     if cache_leftpad is not None:
-        scattered = any(len(x) > 1 and x.stride(0) != page_size * x.stride(1) for x in (k_cache, v_cache))
-        refuse(**{"cache_leftpad over a cache whose pages do not adjoin": scattered and page_size > 1})
+        require_adjoining_pages(k_cache, v_cache)
+        if cache_leftpad.shape != (requests,):
+            raise ValueError(
+                f"fmha: q has {requests} requests, but cache_leftpad is {list(cache_leftpad.shape)}"
+            )
 
     if k is not None and v is not None:
         (k, new_starts), (v, _) = packed("k", k, cu_seqlens_k_new), packed("v", v, cu_seqlens_k_new)
         if len(new_starts) != requests + 1:
             raise ValueError(f"fmha: q has {requests} requests, but k has {len(new_starts) - 1}")
-        request, index, owned = locate_rows(new_starts, len(k))
+        request, index, valid = locate_rows(new_starts, len(k))
         if rotary is not None:
             rotary.check_covers(capacity)
             first = lengths if rotary_seqlens is None else rotary_seqlens
             k = rotary.apply(k, first[request] + index)
             q = _rotated_queries(q, cu_seqlens_q, rotary, first, options)
-        slots = _slots(table, page_size, request, lengths[request] + index).where(owned, -1)
+        slots = slots_of(table, page_size, request, lengths[request] + index).where(valid, -1)
         append(k, v, k_cache, v_cache, slots)
         lengths = lengths + new_starts.diff()
 
-    if cache_leftpad is not None:  # a request may start inside a page, so each token becomes a page
-        positions = cache_leftpad[:, None] + count(capacity, q)
-        table = _slots(table, page_size, count(requests, q)[:, None], positions)
-        k_cache, v_cache, lengths = k_cache.flatten(0, 1), v_cache.flatten(0, 1), lengths - cache_leftpad
     options["seqlens_k"] = lengths
-    return attend(q, k_cache, v_cache, cu_seqlens_q, block_table=table, qv=qv, out=out, **options)
+    return attend(
+        q, k_cache, v_cache, cu_seqlens_q, block_table=table, leftpad=cache_leftpad, qv=qv, out=out, **options
+    )
 
 
 def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
@@ -94,17 +96,10 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
     ops.append_kv(with_unit_stride(k), with_unit_stride(v), k_cache, v_cache, slots)
 
 
-def _slots(table: Tensor, page_size: int, request: Tensor, position: Tensor) -> Tensor:
-    """-1 beyond the table. The op then reports that request's length."""
-    entry = (position // page_size).clamp(0, table.shape[1] - 1)
-    slots = table[request, entry].long() * page_size + position % page_size
-    return slots.where(entry == position // page_size, -1)
-
-
 def _rotated_queries(
     q: Tensor, cu_seqlens_q: Tensor | None, rotary: Rotary, first: Tensor, options: ops.Options
 ) -> Tensor:
-    """Without a mask of any kind, flash-attn turns all of a request's rows as its first."""
+    """Without a mask of any kind, flash-attn rotates all of a request's rows by the position of its first."""
     rows, starts = packed("q", q, cu_seqlens_q)
     request, index, _ = locate_rows(starts, len(rows))
     windowed = max(options.get("window_left", -1), options.get("window_right", -1)) >= 0

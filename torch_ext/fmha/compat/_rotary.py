@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fmha._utils.copies import cat
+
 
 @dataclass
 class Rotary:
@@ -19,15 +21,15 @@ class Rotary:
             )
 
     def apply(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Turns the leading channels of `x [T, H, D]`, in fp32."""
+        """Rotates the leading channels of `x [T, H, D]`, in fp32."""
         channels = 2 * self.cos.shape[1]
         if channels > x.shape[-1]:
-            raise ValueError(f"fmha: rotary_cos turns {channels} channels, but a head has {x.shape[-1]}")
+            raise ValueError(f"fmha: rotary_cos rotates {channels} channels, but a head has {x.shape[-1]}")
         cos, sin = (angles[positions, None].float() for angles in (self.cos, self.sin))
         shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
         a, b = x[..., :channels].float().unflatten(-1, shape).unbind(axis)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-        return torch.cat([turned.to(x.dtype), x[..., channels:]], -1)
+        rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+        return cat([rotated.to(x.dtype), x[..., channels:]], -1)
 
 
 def rotary_from(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
 from fmha.compat import _adapter
 from fmha.compat._kvcache import attend_cache
 from fmha.compat._rotary import rotary_from
@@ -199,5 +199,5 @@ def _options(
         causal=causal,
         attention_chunk=chunk or 0,
         logits_soft_cap=softcap,
-        sink_logits=_adapter.sinks(sinks),
+        sink_logits=sinks,
     )

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._positions import round_robin_causal
-from fmha._refusal import refuse
+from fmha._context_parallel.round_robin import round_robin_causal
+from fmha._utils.errors import refuse
 from fmha.compat import _adapter
 
 DEFAULT_FA_VERSION = 2
@@ -76,7 +76,7 @@ def flash_attn_varlen_func(
         causal=causal,
         logits_soft_cap=softcap,
         alibi_slopes=alibi_slopes,
-        sink_logits=_adapter.sinks(s_aux),
+        sink_logits=s_aux,
     )
     options |= _adapter.window(window_size)
     options |= _adapter.splits(num_splits)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fmha._errors import one_line
+from fmha._utils.errors import one_line
 
 
 def objection(device: torch.device) -> str | None:

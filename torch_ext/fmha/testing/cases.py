@@ -17,7 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fmha._errors import one_line
+from fmha._core.memory import require_within_storage
+from fmha._utils.errors import one_line
 
 from . import placement
 from .batch import Batch
@@ -32,6 +33,7 @@ from .case_header import (
     Header,
     typed_scalars,
 )
+from .migrations import without_spare_mask_entries
 from .paging import page_size_of
 
 PAGES = "pages"  # the file's tensor of the ids of the stored pages, in rising order
@@ -79,7 +81,7 @@ def save_case(path: str | os.PathLike[str], /, *args: Tensor | None, **options: 
 def load_case(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Case:
     """Rebuilds a saved call on `device`. Pages that were not stored hold zeros, and outputs NaN.
 
-    Raises ValueError, naming the file, if it is not a sound case.
+    Raises ValueError, naming the file, if it is not a valid case.
     """
     with _open_case(path) as (header, file):
         stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -93,6 +95,8 @@ def read_header(path: str | os.PathLike[str]) -> Header:
 
 @contextmanager
 def _open_case(path: str | os.PathLike[str]) -> Iterator[tuple[Header, Any]]:
+    from .case_schema import parse_header  # a machine that only runs tests or saves cases may lack msgspec
+
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{os.fspath(path)}: not a regular file")
     with open(path, "rb"):  # for its error, which names the file and the cause
@@ -102,7 +106,7 @@ def _open_case(path: str | os.PathLike[str]) -> Iterator[tuple[Header, Any]]:
             metadata = file.metadata() or {}
             if KEY not in metadata:
                 raise ValueError("a safetensors file, but not an fmha case")
-            yield Header.from_json(metadata[KEY]), file
+            yield parse_header(metadata[KEY]), file
     except safetensors.SafetensorError as error:
         raise ValueError(f"{os.fspath(path)}: cut, corrupt or not a safetensors file ({error})") from None
     except ValueError as error:
@@ -127,6 +131,7 @@ def _bind(args: tuple[Tensor | None, ...], options: Mapping[str, Any]) -> dict[s
             raise TypeError(f"save_case needs a tensor for {name}, not {type(tensor).__name__}")
         if tensor.is_meta or tensor.dtype not in DTYPES.values():
             raise TypeError(f"save_case cannot store {name}, a {tensor.dtype} tensor on {tensor.device}")
+        require_within_storage(name, tensor)
         tensors[name] = tensor.detach()
     return tensors
 
@@ -176,7 +181,7 @@ def _distinct_bits(tensor: Tensor) -> Tensor:
 
 
 def _stored_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.uint8 if dtype.itemsize == 1 else dtype  # not every safetensors knows both FP8 flavours
+    return torch.uint8 if dtype.itemsize == 1 else dtype  # not every safetensors knows both FP8 formats
 
 
 def _write_atomically(path: Path, contents: bytes) -> None:
@@ -217,6 +222,8 @@ def _rebuild(header: Header, stored: dict[str, Tensor], device: torch.device) ->
     options = {name: tensors[name] for name in OPTIONAL_TENSORS if name in tensors} | header.scalars
     q, k_cache, v_cache, cu_seqlens_q, page_table = (tensors[name] for name in INPUTS)
     batch = Batch(q, k_cache, v_cache, cu_seqlens_q, page_table, options)
+    if not header.exact_mask:
+        batch = without_spare_mask_entries(batch)
     return Case(batch, tensors.get("out"), tensors.get("lse"), header.device, pages.tolist())
 
 

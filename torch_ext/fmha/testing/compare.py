@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .error_bound import Expected
 from .reference import reference
-from .tiling import Block, as_lse, as_out, requests, value_size
+from .tiling import Block, as_lse, as_out, as_the_op_takes, requests, value_size
 
 _SIGNATURE = inspect.signature(reference)
 
@@ -25,7 +25,7 @@ def assert_close(result: Tensor | tuple[Tensor, Tensor | None], /, *args: Tensor
     """
     if unknown := sorted(options.keys() - _SIGNATURE.parameters.keys()):
         raise TypeError(f"assert_close takes the op's arguments, and no {', '.join(map(repr, unknown))}")
-    call = _SIGNATURE.bind(*args, **options).arguments
+    call = as_the_op_takes(_SIGNATURE.bind(*args, **options).arguments)
     out, lse = (result, None) if isinstance(result, Tensor) else result
     rows, heads = call["q"].shape[:2]
     _check_shape("out", out, [rows, heads, value_size(call["v_cache"])])

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fmha._core.memory import span
+
 _VECTOR_BYTES = 16  # the widest alignment that a kernel depends on
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python has it from 3.13
 _PROT_NONE = 0
@@ -23,7 +25,7 @@ class Placement:
 
     @property
     def end(self) -> int:
-        return self.offset + _span(self.shape, self.strides) * self.dtype.itemsize
+        return self.offset + span(self.shape, self.strides) * self.dtype.itemsize
 
 
 def record(tensors: Mapping[str, Tensor]) -> dict[str, Placement]:
@@ -70,19 +72,13 @@ def _overlapping_groups(tensors: Mapping[str, Tensor]) -> list[list[str]]:
             groups.append([])
             end, device = 0, x.device
         groups[-1].append(name)
-        end = max(end, x.data_ptr() + _span(x.shape, x.stride()) * x.element_size())
+        end = max(end, x.data_ptr() + span(x.shape, x.stride()) * x.element_size())
     return groups
 
 
 def _alignment(dtypes: Iterable[torch.dtype]) -> int:
     # Index tensors keep only their natural alignment, so that they can end right at a guard page.
     return max(_VECTOR_BYTES if dtype.is_floating_point else dtype.itemsize for dtype in dtypes)
-
-
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return (
-        0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    )
 
 
 def _before_guard_page(size: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .tiling import Block, Rounding, Tile, as_lse, as_out, exact, requests, value_size
+from .tiling import Block, Rounding, Tile, as_lse, as_out, as_the_op_takes, exact, requests, value_size
 
 
 class Softmax:
@@ -86,7 +86,7 @@ def reference(
     The scheduling hints, `num_splits`, `batch_invariant` and `fp8_matmul` do not change the mathematics, and
     are ignored.
     """
-    call = dict(locals())
+    call = as_the_op_takes(dict(locals()))
     rows, heads = q.shape[:2]
     out = torch.zeros(rows, heads, value_size(v_cache), dtype=torch.float64, device=q.device)
     lse = out.new_full((heads, rows), -torch.inf)

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmha import ops
+
+from .case_header import INPUTS
 from .paging import KeyLists, Window, gather_descale, gather_slots, page_size_of, request_table
 
 # The most elements in a tile's scores, q, k or v.
@@ -71,6 +74,13 @@ class Request:
         offsets = call.get("q_offsets")
         self.offset = self.kv_len - len(rows) if offsets is None else int(offsets[b])
         self.head_size = max(call["q"].shape[2], value_size(call["v_cache"]))
+        if call.get("custom_mask") is not None and (needed := len(rows) * self.kv_len):
+            begin, end = call["mask_indptr"][b : b + 2].tolist()
+            if begin < 0 or end - begin != needed or end > len(call["custom_mask"]):
+                raise ValueError(
+                    f"mask_indptr gives request {b} entries {begin}..{end} of {len(call['custom_mask'])}, "
+                    f"but its {len(rows)} x {self.kv_len} mask has {needed}"
+                )
 
     def blocks(self) -> Iterator["Block"]:
         keys = min(self.kv_len, self.keys_per_tile)
@@ -171,6 +181,16 @@ class Block:
         scale = option("softmax_scale")
         scale = self.q.shape[-1] ** -0.5 if scale is None else scale
         return Tile(self.q, *request.gather(j), visible[:, None], bias, scale, option("logits_soft_cap", 0.0))
+
+
+def as_the_op_takes(call: Mapping[str, Any]) -> dict[str, Any]:
+    """With tensors for the numbers and lists that the functions of `fmha` accept in their place."""
+    options: Any = {name: value for name, value in call.items() if name not in INPUTS}
+    inputs, options = ops.prefill_arguments("reference", tuple(call[name] for name in INPUTS), options)
+    unrounded = {
+        name: x for name in ("sink_logits", "alibi_slopes") if isinstance(x := call.get(name), Tensor)
+    }
+    return dict(zip(INPUTS, inputs, strict=True), **options) | unrounded
 
 
 def requests(call: Mapping[str, Any]) -> Iterator[Request]:

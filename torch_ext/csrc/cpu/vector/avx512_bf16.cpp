@@ -1,4 +1,4 @@
-// The kernels for AVX-512 with bf16: on its dot products alone, and with the tall panel on AMX.
+// The kernels for AVX-512 with bf16: on its dot products alone, and with the prefill panel on AMX.
 #include "cpu/vector/baseline.h"
 
 #if defined(__x86_64__)
@@ -11,17 +11,17 @@ namespace {
 #include "cpu/vector/avx512.h"
 #include "cpu/vector/bare_fmas.h"
 // After the primitives that they use.
-#include "cpu/vector/amx/tall_panel.h"
+#include "cpu/vector/amx/prefill_panel.h"
+#include "cpu/vector/bf16/decode_panel.h"
 #include "cpu/vector/bf16/kernel.h"
-#include "cpu/vector/bf16/short_panel.h"
 
 // With more rows, a tile register that is mostly empty costs less than the dot products do.
-struct FewRowsPanel : Bf16ShortPanel {
+struct FewRowsPanel : Bf16DecodePanel {
   static constexpr int kMaxRows = 4;
 };
 
-constexpr Kernel kDotProducts{kPanelRows, run_task<Bf16ShortPanel, TallPanel<Bf16Words>>, run_bare_fmas};
-constexpr Kernel kMatrixUnit{kPanelRows, run_task<FewRowsPanel, AmxTallPanel>, run_bare_fmas};
+constexpr Kernel kDotProducts{kPanelRows, run_task<Bf16DecodePanel, PrefillPanel<Bf16Words>>, run_bare_fmas};
+constexpr Kernel kMatrixUnit{kPanelRows, run_task<FewRowsPanel, AmxPrefillPanel>, run_bare_fmas};
 
 }  // namespace
 }  // namespace fmha::cpu

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "cpu/task.h"
+#include "interrupts.h"
 
 #define FMHA_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)

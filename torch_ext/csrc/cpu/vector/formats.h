@@ -3,7 +3,7 @@
 
 // In fp16's places FP8's fields give the value exactly, but for this factor: the difference in bias.
 constexpr float factor_of_f16_copy(DType type) {
-  return is_fp8(type) ? 1 << (15 - narrow_format(type).bias) : 1;
+  return is_fp8(type) ? 1 << (15 - float_format(type).bias) : 1;
 }
 
 // Takes sign-extended bytes. Shifted, E4M3's have a copy of the sign where fp16's exponent has its top bit.
@@ -37,7 +37,7 @@ constexpr int kTailLanes = kLanes > kHeadSizeStep ? kHeadSizeStep : 0;
 
 // Fills the last vector up with zeros.
 template <DType kType>
-FMHA_ALWAYS_INLINE void widen_row(const char* source, int64_t channels, float factor, float* destination) {
+FMHA_ALWAYS_INLINE void convert_row(const char* source, int64_t channels, float factor, float* destination) {
   constexpr int kSize = element_size(kType), kBlock = 4 * kLanes;
   int64_t i = 0;
   for (; i + kBlock <= channels; i += kBlock) {
@@ -80,10 +80,10 @@ FMHA_ALWAYS_INLINE void run_for_type(DType type, Arguments&&... arguments) {
   }
 }
 
-struct WidenRow {
+struct ConvertRow {
   template <DType kType>
   static void run(const char* source, int channels, float factor, float* destination) {
-    widen_row<kType>(source, channels, factor, destination);
+    convert_row<kType>(source, channels, factor, destination);
   }
 };
 

@@ -54,8 +54,8 @@ FMHA_ALWAYS_INLINE Floats tanh(Floats x) {
   return magnitude(x) < 0.625f ? x * polynomial(x * x, kInSquareNearZero) : far;
 }
 
-// core's `exponent_origin`, lane by lane.
-FMHA_ALWAYS_INLINE Floats exponent_origins(Floats max) { return max == -kInfinity ? Floats{} : max; }
+// core's `safe_row_max`, lane by lane.
+FMHA_ALWAYS_INLINE Floats safe_row_maxima(Floats max) { return max == -kInfinity ? Floats{} : max; }
 
 // Takes natural scores and returns base-2 ones.
 FMHA_ALWAYS_INLINE Floats soft_capped(Floats scores, float cap) { return tanh(scores / cap) * cap * kLog2e; }

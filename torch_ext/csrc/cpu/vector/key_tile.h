@@ -1,7 +1,7 @@
 // Finds a tile of keys in the paged KV cache, through the block table (`page_table`).
 #pragma once
 
-#include "cpu/vector/look_ahead.h"
+#include "cpu/vector/prefetcher.h"
 
 // The keys [first, first + count).
 struct KeySpan {
@@ -27,14 +27,14 @@ struct Slot {
   uint32_t token;
 };
 
-alignas(64) constexpr char kZeroRow[sizeof(WideRow)] = {};
+alignas(64) constexpr char kZeroRow[sizeof(Fp32Row)] = {};
 
 // K's or V's side of a tile.
 struct CacheTile {
   const CacheView* view;
   const DescaleView* descale;
   const Slot* slots;
-  int count;
+  int request, count;
   bool is_all_live;
   const char* rows[kLargeTileKeys];  // of head 0; null if the slot is dead
 
@@ -42,12 +42,13 @@ struct CacheTile {
   void read_descales(int head, float* destination) const {
     const DescaleView own = *descale;  // a copy, which the stores below cannot change
     for (int64_t i = 0, keys = count; i < keys; ++i)
-      destination[i] = rows[i] ? own.of_slot<HostAddress>(slots[i].page, slots[i].token, head) : 1.0f;
+      destination[i] =
+          rows[i] ? own.of_slot<HostAddress>(slots[i].page, slots[i].token, head, request) : 1.0f;
   }
 
   // In the order of memory, and in runs as long as the layout allows.
   // At most `page_size` keys in a row are neighbours in a page.
-  void look_ahead_to(Range heads, int64_t page_size, RunList& list) const {
+  void prefetch(Range heads, int64_t page_size, RunList& list) const {
     const int64_t row_bytes = view->channels * element_size(view->type);
     for (int first = 0, end; first < count; first = end) {
       const Slot slot = slots[first];
@@ -60,7 +61,7 @@ struct CacheTile {
           (view->is_linear() ? 0 : slot.token * row_bytes - view->token_offset(slot.token));
       list.add(start, row_bytes, {heads.size(), view->head_stride},
                {end - first, view->is_linear() ? view->token_stride : row_bytes});
-      if (!descale->per_slot) continue;
+      if (!descale->per_slot || descale->page_stride == 0) continue;
       const int64_t offset = slot.page * descale->page_stride + slot.token * descale->token_stride;
       list.add(static_cast<const char*>(descale->data) + offset + heads.begin * descale->head_stride,
                sizeof(float), {heads.size(), descale->head_stride},
@@ -89,9 +90,9 @@ class KeyDescales {
   float values_[kLargeTileKeys + kOverhang];
 };
 
-// One head of a tile, as a tall panel's GEMMs read it.
+// One head of a tile, as a prefill panel's GEMMs read it.
 struct BufferedRows {
-  const WideRow* rows;
+  const Fp32Row* rows;
   const float* descales;  // of each key, if they are still to be applied
 };
 
@@ -99,12 +100,12 @@ class KeyTile {
  public:
   KeySpan keys;
   CacheTile k, v;
-  uint32_t listed[kLargeTileKeys];  // the keys' positions, if they come from a list
+  uint32_t listed[kLargeTileKeys];  // the keys' positions or kNoKey, if they come from a list
 
   // Reads the page ids of the task's tile `index`.
   FMHA_NO_INLINE void locate(const PrefillParams& params, const Task& task, int index, uint32_t key_step,
                              MaxPageTableIdx max_page_table_idx) {
-    keys = KeySpan{key_tiles(task).first_key(index), task.tile_keys}.trimmed_to(task.keys, key_step);
+    keys = KeySpan{key_tiles(task).first_key(index), task.tile_keys}.trimmed_to(task.keys.hull, key_step);
     if (params.key_spans.firsts.present && !has_key_lists(params) && !is_seen(params, task)) keys.count = 0;
     k.is_all_live = v.is_all_live = has_key_lists(params)
                                         ? find_listed(params, task, max_page_table_idx)
@@ -112,17 +113,18 @@ class KeyTile {
     k.view = &params.cache.k, k.descale = &params.cache.k_descale;
     v.view = &params.cache.v, v.descale = &params.cache.v_descale;
     k.slots = v.slots = slots_;
+    k.request = v.request = task.request.index;
     k.count = v.count = keys.count;
   }
 
-  FMHA_NO_INLINE void look_ahead_to(const PrefillParams& params, Range heads, RunList& list) const {
+  FMHA_NO_INLINE void prefetch(const PrefillParams& params, Range heads, RunList& list) const {
     const int64_t page_size = has_key_lists(params) ? 1 : params.cache.page_size.value();
-    k.look_ahead_to(heads, page_size, list);
-    if (!params.cache.v_inside_k) v.look_ahead_to(heads, page_size, list);
+    k.prefetch(heads, page_size, list);
+    if (!params.cache.v_inside_k) v.prefetch(heads, page_size, list);
   }
 
  private:
-  // A tile between the window and a distant span is not.
+  // A tile between scattered spans is not.
   bool is_seen(const PrefillParams& params, const Task& task) const {
     const Range tokens = tokens_of(params, task.packed_rows);
     bool seen = visible_to_any(params.window, task.request, tokens.begin, tokens.end - 1)
@@ -139,19 +141,19 @@ class KeyTile {
     const int64_t page_size = params.cache.page_size.value();
     bool are_valid = true;
     for (int first = 0, count; first < keys.count; first += count) {
-      const TableEntry entry = read_page_table<HostAddress>(params, task.request.table_offset,
-                                                            keys.first + first, max_page_table_idx);
-      count = int(smaller<int64_t>(page_size - entry.token, keys.count - first));
-      are_valid &= find_in_page(params, entry, first, count);
+      const KvSlot slot = slot_of(params, task.request, keys.first + first, max_page_table_idx);
+      count = int(smaller<int64_t>(page_size - slot.token(), keys.count - first));
+      are_valid &= find_in_page(params, slot, first, count);
     }
-    if (task.keys.covers(keys.first, keys.count)) return are_valid;
+    if (task.keys.hull.covers(keys.first, keys.count)) return are_valid;
     for (int i = 0; i < keys.count; ++i) {
-      if (!task.keys.contains(keys.first + i)) k.rows[i] = v.rows[i] = nullptr;
+      if (!task.keys.hull.contains(keys.first + i)) k.rows[i] = v.rows[i] = nullptr;
     }
     return false;
   }
 
-  // The task's rows are of one token, so they all see the same keys. The tile keeps only those.
+  // The task's rows are of one token, so they all see the same keys. The tile keeps only those, except that
+  // `batch_invariant` leaves each in its place, where a call without a list has it too.
   bool find_listed(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx) {
     const Request& request = task.request;
     const int token = tokens_of(params, task.packed_rows).begin;
@@ -162,25 +164,26 @@ class KeyTile {
         params.batch.mask_indptr.present ? custom_mask_row(params, request, token) : nullptr;
     int kept = 0;
     for (int i = 0; i < keys.count; ++i) {
-      const uint32_t key = listed[kept] = list.key_at(keys.first + i);
-      kept +=
+      const uint32_t key = list.key_at(keys.first + i);
+      const bool is_visible =
           (window.contains(key) || span.contains(key)) && (!mask || mask[key * params.custom_mask_stride]);
+      listed[kept] = is_visible ? key : kNoKey;
+      kept += is_visible | params.batch_invariant;
     }
+    while (kept > 0 && listed[kept - 1] == kNoKey) --kept;
     keys.count = kept;
     bool are_valid = true;
     for (int i = 0; i < kept; ++i) {
-      are_valid &= find_in_page(
-          params, read_page_table<HostAddress>(params, request.table_offset, listed[i], max_page_table_idx),
-          i, 1);
+      are_valid &= find_in_page(params, slot_of(params, request, listed[i], max_page_table_idx), i, 1);
+      if (listed[i] == kNoKey) k.rows[i] = v.rows[i] = nullptr, are_valid = false;
     }
     return are_valid;
   }
 
   // Live ids were validated, but another thread may have written to the table since.
-  FMHA_ALWAYS_INLINE bool find_in_page(const PrefillParams& params, TableEntry entry, int first, int count) {
-    const int64_t page = params.batch.page_table.value(entry.page);
-    const bool is_valid = in_pool(params.cache, page);
-    for (int i = 0; i < count; ++i) slots_[first + i] = {page, entry.token + i};
+  FMHA_ALWAYS_INLINE bool find_in_page(const PrefillParams& params, KvSlot slot, int first, int count) {
+    const bool is_valid = slot.in_pool();
+    for (int i = 0; i < count; ++i) slots_[first + i] = {slot.page_or_zero(), slot.token() + i};
     find_rows(params.cache.k, is_valid, slots_[first], count, k.rows + first);
     find_rows(params.cache.v, is_valid, slots_[first], count, v.rows + first);
     return is_valid;

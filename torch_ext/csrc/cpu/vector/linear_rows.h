@@ -20,26 +20,26 @@ class LinearRows {
     }
   }
 
-  FMHA_ALWAYS_INLINE void locate(const CacheTile& tile, int head, LookAhead& look_ahead) {
+  FMHA_ALWAYS_INLINE void locate(const CacheTile& tile, int head, Prefetcher& prefetcher) {
     const CacheView& view = *tile.view;
     point_at(tile, head);
     if (view.is_linear()) return;
-    if (view.channel_shift > 0) return gather_keys(tile, look_ahead);
-    if (is_fp8(view.type)) return gather_values<uint8_t>(tile, look_ahead);
-    view.type == DType::f32 ? gather_values<uint32_t>(tile, look_ahead)
-                            : gather_values<uint16_t>(tile, look_ahead);
+    if (view.channel_shift > 0) return gather_keys(tile, prefetcher);
+    if (is_fp8(view.type)) return gather_values<uint8_t>(tile, prefetcher);
+    view.type == DType::f32 ? gather_values<uint32_t>(tile, prefetcher)
+                            : gather_values<uint16_t>(tile, prefetcher);
   }
 
  private:
   static constexpr int kVectorBytes = sizeof(Uints);
 
   // K keeps runs of one key's channels together.
-  FMHA_NO_INLINE void gather_keys(const CacheTile& tile, LookAhead& look_ahead) {
+  FMHA_NO_INLINE void gather_keys(const CacheTile& tile, Prefetcher& prefetcher) {
     const int64_t stride = tile.view->channel_stride, count = tile.count;
     const int64_t bytes = tile.view->channels * element_size(tile.view->type);
     for (int64_t key = 0; key < count; ++key) {
       if (!tile.rows[key]) continue;
-      if (key % 4 == 0) look_ahead.step();
+      if (key % 4 == 0) prefetcher.step();
       const char* source = std::exchange(rows[key], buffer_[key]);
       int64_t done = 0;
       FMHA_UNROLLED_BY(4)
@@ -52,12 +52,12 @@ class LinearRows {
 
   // V keeps runs of one channel's keys together.
   template <class Element>
-  FMHA_NO_INLINE void gather_values(const CacheTile& tile, LookAhead& look_ahead) {
+  FMHA_NO_INLINE void gather_values(const CacheTile& tile, Prefetcher& prefetcher) {
     constexpr int kRunKeys = kRunBytes / sizeof(Element), kVectorChannels = kVectorBytes / sizeof(Element);
     const int64_t stride = tile.view->channel_stride, channels = tile.view->channels;
     for (int64_t first = 0; first < tile.count;) {
       const bool is_whole = starts_live_run(tile, first, kRunKeys);
-      look_ahead.step();
+      prefetcher.step();
       const int64_t done = is_whole ? channels / kVectorChannels * kVectorChannels : 0;
       for (int64_t channel = 0; channel < done; channel += kVectorChannels) {
         transpose_runs<Element>(rows[first] + channel * stride, stride, first, channel);
@@ -93,5 +93,5 @@ class LinearRows {
     for (int i = 0; i < kCount; ++i) write_bits(buffer_[key + i] + channel * sizeof(Element), vectors[i]);
   }
 
-  alignas(64) char buffer_[kLargeTileKeys][sizeof(WideRow)];
+  alignas(64) char buffer_[kLargeTileKeys][sizeof(Fp32Row)];
 };

@@ -36,6 +36,14 @@ void apply_custom_mask(const PanelRows& rows, KeySpan keys, Scores& scores) {
   }
 }
 
+template <class Scores>
+void hide_places_without_keys(const PanelRows& rows, const KeyTile& tile, Scores& scores) {
+  for (int key = 0; key < tile.keys.count; ++key) {
+    for (int row = 0; tile.listed[key] == kNoKey && row < rows.count(); ++row)
+      scores.at(row, key) = -kInfinity;
+  }
+}
+
 // Listed keys have no order for a panel's own ALiBi to follow.
 template <class Scores>
 void add_alibi_of_listed(const PanelRows& rows, const KeyTile& tile, Scores& scores) {

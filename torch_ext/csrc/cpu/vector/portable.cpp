@@ -40,13 +40,13 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 Floats from_f16(Halves bits) {
   Floats values{};
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = widen(bits[lane], DType::f16);
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = to_float(bits[lane], DType::f16);
   return values;
 }
 
 Halves to_f16(Floats values) {
   Halves bits{};
-  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = narrow(values[lane], DType::f16);
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = from_float(values[lane], DType::f16);
   return bits;
 }
 #endif

@@ -22,7 +22,7 @@ struct PanelRows {
         request(&request),
         kv_head(kv_head),
         packed(packed),
-        seen_by_any(keys_of(params, request, packed)),
+        seen_by_any(keys_of(params, request, packed).hull),
         seen_by_all(visible_to_all(params.window, request, token(0), token(count() - 1))),
         q_factor(params.softmax_scale * (params.soft_cap > 0 ? 1.0f : kLog2e) * shared(params.q_descale) *
                  shared(params.cache.k_descale)),

@@ -1,7 +1,7 @@
 // Split-KV: joins, by their log-sum-exp, the tasks that share rows but not keys.
 #pragma once
 
-#include "cpu/vector/long_sums.h"
+#include "cpu/vector/accumulator_flush.h"
 
 inline size_t split_index(const Task& task, int part, const PanelRows& rows, int row) {
   const size_t head = size_t(part) * task.kv_heads.size() + (rows.kv_head - task.kv_heads.begin);
@@ -42,6 +42,6 @@ inline void join_parts(const Task& task, const PanelRows& rows, int row) {
     const size_t index = split_index(task, part, rows, row);
     total.add(split.states[index], &split.values[index * channels]);
   }
-  WideRow values = {};
+  Fp32Row values = {};
   rows.write_result(row, total.rounded(values), values);
 }

@@ -43,6 +43,6 @@ FMHA_ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 
 constexpr int round_up(int count, int step) { return ceil_div(count, step) * step; }
 
-// Rows of widened channels lie an odd number of cache lines apart, to spread over all the cache's sets.
+// Rows of converted channels lie an odd number of cache lines apart, to spread over all the cache's sets.
 constexpr int kRowStride = kMaxHeadSize + 16;
-using WideRow = float[kRowStride];
+using Fp32Row = float[kRowStride];

@@ -2,6 +2,5 @@
 
 from . import mla
 from .mha import flash_attn_varlen_func, mha_batch_prefill_func
-from .mla import mla_decode_fwd, mla_prefill_fwd
 
-__all__ = ["flash_attn_varlen_func", "mha_batch_prefill_func", "mla", "mla_decode_fwd", "mla_prefill_fwd"]
+__all__ = ["flash_attn_varlen_func", "mha_batch_prefill_func", "mla"]

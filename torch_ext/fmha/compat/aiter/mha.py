@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
-from fmha.compat._adapter import attend, attend_paged, sinks, window
+from fmha._utils.errors import refuse
+from fmha.compat._adapter import attend, attend_paged, window
 
 
 def mha_batch_prefill_func(
@@ -63,7 +63,7 @@ def mha_batch_prefill_func(
         softmax_scale=softmax_scale,
         causal=causal,
         sink_tokens=sink_size,
-        sink_logits=sinks(sink_ptr),
+        sink_logits=sink_ptr,
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         q_descale=q_descale,
@@ -120,7 +120,7 @@ def flash_attn_varlen_func(
         softmax_scale=softmax_scale,
         causal=causal,
         sink_tokens=sink_tokens,
-        sink_logits=sinks(sink_ptr),
+        sink_logits=sink_ptr,
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
         batch_invariant=deterministic,

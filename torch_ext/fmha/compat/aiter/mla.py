@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._positions import round_robin_causal
-from fmha._refusal import refuse
+from fmha._context_parallel.round_robin import round_robin_causal
+from fmha._utils.errors import refuse
 from fmha.compat._adapter import attend_paged, fp8_descales
 
 

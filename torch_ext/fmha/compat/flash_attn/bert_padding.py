@@ -1,7 +1,9 @@
 """Between padded and packed batches. transformers imports these with flash-attn 2."""
 
-import torch
 from torch import Tensor
+
+from fmha._utils.copies import without_autocast
+from fmha._utils.varlen import cu_seqlens_of
 
 
 def unpad_input(
@@ -14,12 +16,13 @@ def unpad_input(
     used = attention_mask.bool()
     kept = used if unused_mask is None else used | unused_mask.bool()
     indices, lengths = kept.flatten().nonzero()[:, 0], kept.sum(1)
-    cu_seqlens = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+    cu_seqlens = cu_seqlens_of(lengths).int()
     return hidden_states.flatten(0, 1)[indices], indices, cu_seqlens, int(lengths.max()), used.sum(1).int()
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undoes `unpad_input`, with zeros as padding."""
     padded = hidden_states.new_zeros(batch, seqlen, *hidden_states.shape[1:])
-    padded.flatten(0, 1)[indices] = hidden_states
+    with without_autocast(padded):
+        padded.flatten(0, 1)[indices] = hidden_states
     return padded

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
 from fmha.compat._adapter import attend, empty_rows_as_plus_inf, window
 from fmha.compat._kvcache import attend_cache
 from fmha.compat._rotary import rotary_from
@@ -60,8 +60,7 @@ def flash_attn_varlen_func(
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, int(deterministic))
     options |= ops.make_options(seqlens_k=seqused_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     out, lse = attend(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table=block_table, **options)
-    # An empty row keeps the op's -inf, which this function's callers were promised.
-    return (out, lse, q.new_empty(0)) if return_attn_probs else out
+    return (out, empty_rows_as_plus_inf(lse), q.new_empty(0)) if return_attn_probs else out
 
 
 def flash_attn_with_kvcache(

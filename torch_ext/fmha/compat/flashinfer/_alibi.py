@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._positions import locate_rows
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import locate_rows
 
 
 def alibi(q: Tensor, qo_indptr: Tensor, kv_lens: Tensor, options: ops.Options) -> tuple[ops.Options, Tensor]:

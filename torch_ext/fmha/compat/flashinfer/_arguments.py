@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fmha._core.autograd import unlock_history
+
 PairOrStack = Tensor | tuple[Tensor, Tensor]
 Scale = float | Tensor | None
 DType = str | torch.dtype
@@ -25,10 +27,8 @@ def as_dtype(name: str, given: DType) -> torch.dtype:
     return dtype
 
 
-def as_descale(scale: Scale, device: torch.device) -> Tensor | None:
-    if scale is None or isinstance(scale, Tensor):
-        return scale
-    return None if scale == 1 else torch.full((1,), scale, dtype=torch.float32, device=device)
+def unless_one(scale: Scale) -> Scale:
+    return None if not isinstance(scale, Tensor) and scale == 1 else scale
 
 
 def split_pages(name: str, both: PairOrStack, kv_layout: str, rank: int = 4) -> tuple[Tensor, Tensor]:
@@ -39,6 +39,8 @@ def split_pages(name: str, both: PairOrStack, kv_layout: str, rank: int = 4) -> 
             f"fmha: {name} must be two tensors of rank {rank} ({rank - 1} for pages of one token), "
             "or them stacked in dim 1"
         )
+    for part in parts:
+        unlock_history(part)
     token_dim = 2 if kv_layout == "HND" else 1
     k, v = (part.movedim(token_dim, 1) if part.dim() == rank else part.unsqueeze(1) for part in parts)
     return k, v

@@ -1,9 +1,9 @@
 """Puts a plan's tensors on the device; for a CUDA graph, at the addresses that its capture saw."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
+
+from fmha._utils.copies import overwrite
 
 
 class Buffers:
@@ -15,8 +15,9 @@ class Buffers:
         self.fixed = None if fixed is None else {n: x for n, x in fixed.items() if x is not None}
 
     def place(self, name: str, tensor: Tensor, non_blocking: bool, may_be_shorter: bool = False) -> Tensor:
+        """The caller may change `tensor` afterwards, unless it is the graph's buffer itself."""
         if self.fixed is None:
-            return tensor.to(self.device, non_blocking=non_blocking)
+            return tensor.to(self.device, non_blocking=non_blocking, copy=True)
         if name not in self.fixed:
             raise ValueError(f"fmha: with use_cuda_graph, this plan needs {name}")
         buffer = self.fixed[name]
@@ -26,10 +27,3 @@ class Buffers:
         if tensor is not buffer:
             overwrite(buffer[: len(tensor)], tensor, non_blocking)
         return buffer
-
-
-def overwrite(buffer: Tensor, values: Tensor, non_blocking: bool = False) -> None:
-    """A buffer made under `inference_mode` can be written only there."""
-    frozen = not torch.compiler.is_compiling() and buffer.is_inference()
-    with torch.inference_mode() if frozen else nullcontext():
-        buffer.copy_(values, non_blocking=non_blocking)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fmha._utils.varlen import cu_seqlens_of, locate_rows
+
 from ._buffers import Buffers
 from ._plan import Plan
 
@@ -19,16 +21,26 @@ def add_mask(
     plan: Plan, buffers: Buffers, mask: Tensor | None, packed: Tensor | None, non_blocking: bool
 ) -> Tensor | None:
     """Gives `plan` the mask, if there is one, and returns it."""
-    if packed is not None:
-        shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
-        mask = (packed[:, None] >> shifts & 1).bool()  # the lowest bit of a byte comes first
-    if mask is None:
+    if mask is None and packed is None:
         return None
     sizes = plan.qo_indptr.diff().long() * plan.kv_lens()
-    if packed is not None:  # each request starts on a byte
-        sizes = (sizes + 7) // 8 * 8
-    starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+    starts = cu_seqlens_of(sizes)
+    if packed is not None:
+        mask, starts = _unpacked(packed, starts.to(packed.device, non_blocking=non_blocking))
+    assert mask is not None
     plan.options["mask_indptr"] = buffers.place("mask_indptr_buf", starts, non_blocking)
     mask = buffers.place("custom_mask_buf", mask.flatten(), non_blocking, may_be_shorter=True)
     plan.options["custom_mask"] = mask
     return mask
+
+
+def _unpacked(packed: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each request starts on a byte, whose lowest bit comes first. The op takes no spare bits in between."""
+    byte_starts = cu_seqlens_of((starts.diff() + 7) // 8)
+    request, index, valid = locate_rows(byte_starts, len(packed))
+    first, end = starts[request] + 8 * index, starts[request + valid] * valid
+    size = 8 * len(packed)
+    mask = packed.new_zeros(size + 1, dtype=torch.bool)  # the last entry takes the spare bits
+    for bit in range(8):
+        mask[(first + bit).where(first + bit < end, size)] = (packed >> bit & 1).bool()
+    return mask[:size], starts.where(byte_starts <= len(packed), size + 1)  # which the op refuses

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import seqlens_k_of
 
 from ._arguments import PairOrStack, Result, Scale, split_pages
-from ._plan import paged_lens
 from ._wrapper import Wrapper
 
 
@@ -38,10 +38,13 @@ class PagedWrapper(Wrapper):
             buffer = f"paged_kv_{name}_{self._BUFFER_SUFFIX}"
             return self._buffers.place(buffer, tensor, non_blocking, may_be_shorter=name == "indices")
 
+        def page_ids(tensor: Tensor) -> Tensor:  # FlashInfer reads them in place if they are on its GPU
+            return tensor.to(self.device, non_blocking=non_blocking, copy=tensor.is_cpu)
+
         self._paged_kv_indptr_buf = indptr = place("indptr", indptr)
-        self._paged_kv_indices_buf = indices = place("indices", indices)
+        self._paged_kv_indices_buf = indices = place("indices", indices) if graph else page_ids(indices)
         if seq_lens is not None:
-            seq_lens = seq_lens.flatten().to(self.device, torch.int32, non_blocking)
+            seq_lens = seq_lens.flatten().to(self.device, torch.int32, non_blocking, copy=True)
             if seq_lens.shape != last_page_len.shape:
                 raise ValueError(
                     f"fmha: seq_lens has {len(seq_lens)} entries for {len(last_page_len)} requests"
@@ -50,15 +53,16 @@ class PagedWrapper(Wrapper):
                 last_page_len, seq_lens = seq_lens - (indptr.diff() - 1) * page_size, None
         self._paged_kv_last_page_len_buf = last_page_len = place("last_page_len", last_page_len)
 
-        if block_tables is not None:
-            if block_tables.dim() != 2:
-                raise ValueError(f"fmha: block_tables must be [B, pages], got {list(block_tables.shape)}")
-            lengths = paged_lens(indptr, last_page_len, page_size) if seq_lens is None else seq_lens
-            table = block_tables.to(self.device, torch.int32, non_blocking)
-            return table, ops.make_options(seqlens_k=lengths)
-        if seq_lens is not None:
-            return indices, ops.make_options(kv_indptr=indptr, seqlens_k=seq_lens)
-        return indices, ops.make_options(kv_indptr=indptr, kv_last_page_lens=last_page_len)
+        options = ops.make_options(kv_indptr=indptr)
+        if seq_lens is None:
+            options["kv_last_page_lens"] = last_page_len
+        else:
+            options["seqlens_k"] = seq_lens
+        if block_tables is None:
+            return indices, options
+        if block_tables.dim() != 2:
+            raise ValueError(f"fmha: block_tables must be [B, pages], got {list(block_tables.shape)}")
+        return page_ids(block_tables).int(), ops.make_options(seqlens_k=seqlens_k_of(options, page_size))
 
     def _variant(self, args: tuple[Any, ...], sinks: Tensor | None) -> tuple[ops.Options, Tensor | None]:
         """The options and sinks that `run`'s extra arguments stand for."""

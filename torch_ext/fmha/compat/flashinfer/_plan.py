@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fmha import ops
+from fmha._utils.varlen import seqlens_k_of
 
 from ._arguments import DType, as_dtype
 
@@ -53,17 +54,4 @@ class Plan:
     scales_per_token: bool
 
     def kv_lens(self) -> Tensor:
-        given, starts = self.options.get("seqlens_k"), self.options.get("kv_indptr")
-        if given is not None:
-            return given
-        assert starts is not None
-        last_page_lens = self.options.get("kv_last_page_lens")
-        if last_page_lens is None:
-            return starts.diff()
-        return paged_lens(starts, last_page_lens, self.layer.page_size)
-
-
-def paged_lens(indptr: Tensor, last_page_lens: Tensor, page_size: int) -> Tensor:
-    """As the op counts: a request without pages has no keys, whatever its last page's length."""
-    pages = indptr.diff()
-    return ((pages - 1) * page_size + last_page_lens).where(pages > 0, 0)
+        return seqlens_k_of(self.options, self.layer.page_size)

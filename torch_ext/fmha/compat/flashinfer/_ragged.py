@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from fmha import ops
-from fmha._copies import with_unit_stride
-from fmha._refusal import refuse
+from fmha._utils.copies import with_unit_stride
+from fmha._utils.errors import refuse
 from fmha.compat._adapter import hint
 
 from ._arguments import DType, PairOrStack, Result, Scale
-from ._masks import add_mask, reserve_mask
+from ._masks import reserve_mask
 from ._plan import Layer, Plan
 from ._wrapper import Wrapper
 
@@ -108,10 +108,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         if seq_lens is not None:
             options["seqlens_k"] = self._buffers.place("seq_lens", seq_lens.flatten().int(), non_blocking)
         plan = Plan(qo_indptr, None, options, layer, scales_per_token=False)
-        mask = add_mask(plan, self._buffers, custom_mask, packed_custom_mask, non_blocking)
-        if not self.is_cuda_graph_enabled:
-            self._custom_mask_buf = mask
-        self._plan = plan
+        self._set_plan_with_mask(plan, custom_mask, packed_custom_mask, non_blocking)
 
     def run(
         self,

@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.copies import overwrite
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import dense_page_table
 from fmha.compat import _adapter
 
 from ._alibi import alibi
-from ._arguments import LOG2_E, Result, Scale, as_descale, check_choice
-from ._buffers import Buffers, overwrite
+from ._arguments import LOG2_E, Result, Scale, check_choice, unless_one
+from ._buffers import Buffers
+from ._masks import add_mask
 from ._plan import Plan
 
 _LSE_FACTORS = {"log2": LOG2_E, "ln": 1.0}
@@ -65,6 +68,14 @@ class Wrapper:
         unsplit = disable_split_kv or (fixed_split_size or 0) > 0
         return ops.make_options(num_splits=1 if unsplit else 0, batch_invariant=self._batch_invariant)
 
+    def _set_plan_with_mask(
+        self, plan: Plan, custom_mask: Tensor | None, packed_custom_mask: Tensor | None, non_blocking: bool
+    ) -> None:
+        mask = add_mask(plan, self._buffers, custom_mask, packed_custom_mask, non_blocking)
+        if not self.is_cuda_graph_enabled:  # under a graph, this attribute stays the caller's buffer
+            self._custom_mask_buf = mask
+        self._plan = plan
+
     def _planned(self) -> Plan:
         if self._plan is None:
             raise RuntimeError("fmha: call plan() before run()")
@@ -73,7 +84,7 @@ class Wrapper:
     def _descales(
         self, q_scale: Scale, k_scale: Scale, v_scale: Scale, token_scales: tuple[Tensor, Tensor] | None
     ) -> ops.Options:
-        q, k, v = (as_descale(scale, self.device) for scale in (q_scale, k_scale, v_scale))
+        q, k, v = (unless_one(scale) for scale in (q_scale, k_scale, v_scale))
         if self._planned().scales_per_token:
             if token_scales is None or k is not None or v is not None:
                 raise ValueError("fmha: use_token_head_sf needs kv_cache_sf, and no k_scale or v_scale")
@@ -109,7 +120,7 @@ class Wrapper:
             window_left=self._window_left,
             logits_soft_cap=self._logits_soft_cap,
             softmax_scale=self._sm_scale,
-            sink_logits=_adapter.sinks(sinks),
+            sink_logits=sinks,
         )
         options |= given
         shift = None
@@ -118,7 +129,7 @@ class Wrapper:
             options |= biased
         if out is None:
             out = q.new_empty((rows, heads, v_cache.shape[-1]), dtype=plan.layer.out_dtype)
-        table = _adapter.count(len(k_cache), q) if plan.page_table is None else plan.page_table
+        table = dense_page_table(len(k_cache), q.device) if plan.page_table is None else plan.page_table
         _, natural = _adapter.attend_paged(q, k_cache, v_cache, plan.qo_indptr, table, out, **options)
 
         if lse is None:

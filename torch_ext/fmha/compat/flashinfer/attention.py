@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
 
 from .prefill import BatchPrefillWithPagedKVCacheWrapper
 

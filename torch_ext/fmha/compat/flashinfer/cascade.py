@@ -1,15 +1,15 @@
 """Joins results over disjoint keys. A state is `out [T, H, D]` and `lse [T, H]`, in base 2."""
 
-import torch
 from torch import Tensor
 
 from fmha import ops
+from fmha._utils.copies import stack
 
 from ._arguments import LOG2_E
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:
-    return merge_states(torch.stack([v_a, v_b], 1), torch.stack([s_a, s_b], 1))
+    return merge_states(stack([v_a, v_b], 1), stack([s_a, s_b], 1))
 
 
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fmha._refusal import refuse
-from fmha.compat._adapter import count
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import uniform_cu_seqlens
 
 from ._arguments import DType, PairOrStack, Result, Scale
 from ._paged import PagedWrapper
@@ -96,7 +96,8 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         table, options = self._place_pages(*pages, page_size, seq_lens, block_tables, non_blocking)
         options |= self._splits(fixed_split_size, disable_split_kv)
         options["max_seqlen_q"] = self._q_len_per_req = q_len_per_req
-        qo_indptr = self._buffers.place("qo_indptr_buf", count(len(indptr), table) * q_len_per_req, True)
+        qo_indptr = uniform_cu_seqlens(len(indptr) - 1, q_len_per_req, table.device)
+        qo_indptr = self._buffers.place("qo_indptr_buf", qo_indptr, non_blocking=True)
         self._plan = Plan(qo_indptr, table, options, layer, use_token_head_sf)
 
     def run(

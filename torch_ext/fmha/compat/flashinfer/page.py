@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from fmha._positions import locate_rows
+from fmha._utils.copies import overwrite
+from fmha._utils.varlen import locate_rows
 from fmha.compat._kvcache import append
 
 from ._arguments import PairOrStack, check_choice, split_pages
-from ._buffers import overwrite
 
 
 def append_paged_kv_cache(
@@ -28,8 +28,8 @@ def append_paged_kv_cache(
     request = batch_indices.clamp(0, len(kv_indptr) - 2)
     entry = kv_indptr[request] + positions // page_size
     # A row outside its request's pages gets a slot outside the pool, and never another request's.
-    owned = (request == batch_indices) & (positions >= 0) & (entry < kv_indptr[request + 1])
-    page = torch.nn.functional.pad(kv_indices, (0, 1), value=pages)[entry.where(owned, -1)]
+    valid = (request == batch_indices) & (positions >= 0) & (entry < kv_indptr[request + 1])
+    page = torch.nn.functional.pad(kv_indices, (0, 1), value=pages)[entry.where(valid, -1)]
     slots = (page.long() * page_size + positions % page_size).where(batch_indices != -1, -1)
     append(append_key, append_value, k_cache, v_cache, slots)
 
@@ -42,9 +42,9 @@ def get_batch_indices_positions(
     positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each new row's request and position, given the lengths after the append. Padding gets -1 and 0."""
-    request, index, owned = locate_rows(append_indptr, nnz)
+    request, index, valid = locate_rows(append_indptr, nnz)
     position = (seq_lens - append_indptr.diff())[request] + index
-    return _into(batch_indices, request.where(owned, -1)), _into(positions, position * owned)
+    return _into(batch_indices, request.where(valid, -1)), _into(positions, position * valid)
 
 
 def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:
@@ -52,7 +52,4 @@ def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) ->
 
 
 def _into(buffer: Tensor | None, values: Tensor) -> Tensor:
-    if buffer is None:
-        return values.int()
-    overwrite(buffer, values)
-    return buffer
+    return values.int() if buffer is None else overwrite(buffer, values)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
 from fmha.compat._adapter import hint
 
 from ._arguments import DType, PairOrStack, Result, Scale
@@ -120,10 +120,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
             max_seqlen_q=hint(max_token_per_sequence, uniform_q_len), max_seqlen_k=hint(max_sequence_kv)
         )
         plan = Plan(self._qo_indptr_buf, table, options, layer, use_token_head_sf)
-        mask = add_mask(plan, self._buffers, custom_mask, packed_custom_mask, non_blocking)
-        if not self.is_cuda_graph_enabled:
-            self._custom_mask_buf = mask
-        self._plan = plan
+        self._set_plan_with_mask(plan, custom_mask, packed_custom_mask, non_blocking)
 
     def run(
         self,

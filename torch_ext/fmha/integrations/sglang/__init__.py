@@ -2,11 +2,21 @@
 
 from typing import Any
 
+from fmha.integrations._versions import version_objection
+
 NAME = "fmha"
+VERSIONS = ("1.0.1",)
 
 
 def register() -> None:
     """SGLang calls this at start-up. It loads the back end only if a user asks for it."""
+    import sglang
+
+    if reason := version_objection("SGLang", sglang.__version__, VERSIONS):
+        from .unsupported import object_if_asked
+
+        object_if_asked(reason)
+        return
     from sglang.srt.arg_groups import choices
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
 
@@ -22,10 +32,11 @@ def register() -> None:
 
 
 def _create_backend(model_runner: Any) -> Any:
-    from . import drafts, mla
+    from . import drafts, mla, wrappers
     from .backend import FmhaBackend
 
     # Registered only now, since they import modules that other users of SGLang may not need.
+    wrappers.register()
     if model_runner.spec_algorithm.is_some():
         drafts.register()
     if model_runner.use_mla_backend:

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
@@ -13,7 +12,8 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import dense_page_table
 
 from . import images
 from .metadata import GraphBuffers, Metadata
@@ -109,7 +109,7 @@ class FmhaBackend(AttentionBackend):
             kv_indptr=step.kv_indptr,
             key_indices=topk_indices,
             softmax_scale=layer.scaling,
-            sink_logits=None if sinks is None else sinks.float(),
+            sink_logits=sinks,
             logits_soft_cap=layer.logit_cap,
             num_splits=1 if self._deterministic else layer.num_splits or 0,
             batch_invariant=self._deterministic,
@@ -120,7 +120,7 @@ class FmhaBackend(AttentionBackend):
             refuse(expanded_mla_heads_after_a_prefix=any(forward_batch.extend_prefix_lens_cpu))
             assert k is not None
             assert v is not None
-            k_cache, v_cache, table = k, v, torch.arange(len(k), device=k.device)
+            k_cache, v_cache, table = k, v, dense_page_table(len(k), k.device)
             options["kv_indptr"] = step.cu_seqlens_q
         elif scales and k_cache.element_size() == 1:
             options["k_descale"], options["v_descale"] = scales

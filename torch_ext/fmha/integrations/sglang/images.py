@@ -1,13 +1,12 @@
 """Gemma's image tokens, which see each other. SGLang's models tell only its own back ends about them."""
 
-import logging
 from itertools import zip_longest
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from fmha._utils.errors import refuse
 
 
 def layers_with_spans(config: Any) -> Literal["all", "sliding"] | None:
@@ -26,13 +25,10 @@ def image_spans(batch: Any) -> Tensor | None:
     for inputs, start, count in requests:  # padding requests have no inputs
         spans = torch.full((count, 3), -1)
         spans[:, 2] = torch.arange(start, start + count)
-        images = [item for item in inputs.mm_items if item.is_image()] if inputs else []
+        # A video has an offset for each frame.
+        images = [item for item in inputs.mm_items if item.is_image() or item.is_video()] if inputs else []
         for first, last in (offsets for image in images for offsets in image.offsets):
-            if first < start + count <= last:
-                logger.warning(
-                    "Chunked prefill cut an image in two, so its first tokens do not see its last. "
-                    "--chunked-prefill-size -1 prevents this."
-                )
+            refuse(**{"a prefill chunk that ends inside an image": first < start + count <= last})
             if first < start + count and last >= start:
                 spans[max(first - start, 0) : last + 1 - start, :2] = torch.tensor([first, last])
                 found = True

@@ -11,8 +11,9 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
+from fmha._utils.varlen import cu_seqlens_of, find_requests
+
 from .metadata import Metadata
-from .tables import offsets
 
 
 class IndexerMetadata(BaseIndexerMetadata):
@@ -26,9 +27,9 @@ class IndexerMetadata(BaseIndexerMetadata):
         self._rows = [1] * len(self._lens) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
         device, ends = self._lens.device, step.cu_seqlens_q[1:]
         rows = torch.arange(sum(self._rows), device=device)
-        self._requests = torch.searchsorted(ends, rows, right=True, out_int32=True)
+        self._requests = find_requests(step.cu_seqlens_q, rows).int()
         self._row_lens = ((self._lens - ends + 1)[self._requests] + rows).int()
-        self._first_keys = offsets(self._lens)[self._requests].int()
+        self._first_keys = cu_seqlens_of(self._lens)[self._requests].int()
 
         assert step.kv_indptr is not None
         longest, table = int(step.hints.get("max_seqlen_k", context)), step.page_tables[IdSpaceKind.FULL]

@@ -8,11 +8,12 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from torch import Tensor
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import cu_seqlens_of
 
 from . import images
 from .metadata import GraphBuffers, Metadata
-from .tables import first_slots, offsets
+from .tables import first_slots
 from .trees import Tree
 
 _EXTEND_MODES = (ForwardMode.EXTEND, ForwardMode.MIXED, ForwardMode.DRAFT_EXTEND_V2)
@@ -42,7 +43,7 @@ class Planner:
         if mode.is_decode():
             cu_seqlens_q, hints = _uniform_rows(batch.seq_lens, 1)
         else:
-            cu_seqlens_q, hints = offsets(batch.extend_seq_lens), ops.Options()
+            cu_seqlens_q, hints = cu_seqlens_of(batch.extend_seq_lens), ops.Options()
         encoder = None
         if self._has_encoder:
             # This waits for a GPU, as SGLang's own back ends do: a replay has no copy on the host.
@@ -51,7 +52,7 @@ class Planner:
             starts = starts + batch.encoder_lens
         step = self._metadata(cu_seqlens_q, hints, starts, batch.seq_lens, self._host_lens(batch))
         step.encoder = encoder
-        if self.layers_with_spans and mode.is_extend() and batch.contains_image_inputs():
+        if self.layers_with_spans and mode.is_extend() and batch.contains_mm_inputs():
             step.image_spans = images.image_spans(batch)
         return step
 
@@ -67,7 +68,7 @@ class Planner:
             own_slots = self._requests.req_to_token.view(-1)[branch_starts[:, None] + drafted]
             slots[kv_indptr[:-1, None] + drafted] = own_slots
         cu_seqlens_q, hints = _uniform_rows(cached, 1)
-        hints["max_seqlen_k"] = int(host_lens.max())
+        hints["max_seqlen_k"] = _longest(host_lens)
         return Metadata(cu_seqlens_q, cached, self._page_tables(slots), hints, kv_indptr)
 
     def _describe_verification(self, batch: ForwardBatch, starts: Tensor) -> Metadata:
@@ -89,7 +90,7 @@ class Planner:
         self, cu_seqlens_q: Tensor, hints: ops.Options, starts: Tensor, lens: Tensor, host_lens: Tensor
     ) -> Metadata:
         slots, kv_indptr = self._first_slots(starts, lens, host_lens)
-        hints = hints | ops.Options(max_seqlen_k=int(host_lens.max()))
+        hints = hints | ops.Options(max_seqlen_k=_longest(host_lens))
         return Metadata(cu_seqlens_q, lens, self._page_tables(slots), hints, kv_indptr)
 
     def _first_slots(self, starts: Tensor, lens: Tensor, host_lens: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,3 +106,8 @@ class Planner:
 
 def _uniform_rows(lens: Tensor, rows: int) -> tuple[Tensor, ops.Options]:
     return torch.arange(0, len(lens) * rows + 1, rows, device=lens.device), ops.Options(max_seqlen_q=rows)
+
+
+def _longest(host_lens: Tensor) -> int:
+    """Under data parallelism, an idle rank's batch may have no requests."""
+    return int(host_lens.max()) if len(host_lens) else 0

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
 
 _SPECULATION = (None, "EAGLE", "EAGLE3", "NGRAM", "STANDALONE")
 _CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")

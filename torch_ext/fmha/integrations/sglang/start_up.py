@@ -12,6 +12,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import attention_backends, get_device, get_spec
 
+from fmha._utils.errors import refuse
 from fmha.integrations._devices import objection
 
 from . import NAME
@@ -44,15 +45,16 @@ def register_hooks() -> None:
     register_resolution_hook("handle_model_capability_adjustments")(_keep_images_whole)
     # A hook imports its target. The launcher has not, and should not open a GPU either.
     if _SCHEDULER in sys.modules:
-        HookRegistry.register(f"{_SCHEDULER}.Scheduler.init_model_worker", _check_device, HookType.BEFORE)
+        HookRegistry.register(f"{_SCHEDULER}.Scheduler.init_model_worker", _before_loading, HookType.BEFORE)
 
 
 def _keep_images_whole(server_args: Any, step: Step) -> None:
     """SGLang cuts a prompt anywhere, and the rows before a cut cannot see the rest of their image."""
-    is_default = server_args.chunked_prefill_size is None  # the field stays as the user gave it
-    if is_default and attention_backends_of(resolving_view(server_args))[0] == NAME:
+    if attention_backends_of(resolving_view(server_args))[0] == NAME:
         model = model_config_of(server_args)
         if model.is_multimodal and layers_with_spans(model.hf_config):
+            size = server_args.chunked_prefill_size  # the field stays as the user gave it
+            refuse(**{"--chunked-prefill-size with image tokens that see each other": (size or 0) > 0})
             logger.warning("fmha turns chunked prefill off, since this model's image tokens see each other.")
             declare_resolution(server_args, NAME, chunked_prefill_size=-1)
     step(server_args)
@@ -80,11 +82,31 @@ def _check_cache(server_args: Any, step: Step) -> None:
 def _check_arguments(server_args: Any, step: Step) -> None:
     step(server_args)  # the last that may choose another back end
     args = resolving_view(server_args)
-    if NAME in (*attention_backends_of(args), args.speculative_draft_attention_backend):
+    asked, resolved = _choices(server_args), _choices(args)  # the fields stay as the user gave them
+    lost = [
+        f"{layers} to {resolved[layers]}" for layers in asked if asked[layers] == NAME != resolved[layers]
+    ]
+    if lost:
+        model = model_config_of(server_args).hf_config.architectures[0]
+        raise NotImplementedError(f"{NAME} was chosen, but for {model} SGLang gives {' and '.join(lost)}")
+    if NAME in resolved.values():
         check_arguments(args, model_config_of(server_args))
 
 
-def _check_device(*args: Any, **options: Any) -> None:
-    chosen = NAME in (*attention_backends(), get_spec().speculative_draft_attention_backend)
-    if chosen and (reason := objection(torch.device(get_device().device, get_device().gpu_id))):
+def _choices(args: Any) -> dict[str, str | None]:
+    prefill, decode = attention_backends_of(args)
+    return {
+        "every layer's prefill": prefill,
+        "every layer's decode": decode,
+        "the draft's layers": args.speculative_draft_attention_backend,
+    }
+
+
+def _before_loading(*args: Any, **options: Any) -> None:
+    if NAME not in (*attention_backends(), get_spec().speculative_draft_attention_backend):
+        return
+    from . import wrappers
+
+    if reason := objection(torch.device(get_device().device, get_device().gpu_id)):
         raise RuntimeError(reason)
+    wrappers.register()  # for a draft, SGLang has its wrapper in hand before it creates our back end

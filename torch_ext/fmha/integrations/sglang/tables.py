@@ -6,9 +6,7 @@ The op cannot read that in place: `kv_indptr` has to ascend, and a batch takes i
 import torch
 from torch import Tensor
 
-
-def offsets(lens: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lens.cumsum(0), (1, 0))
+from fmha._utils.varlen import cu_seqlens_of, find_requests
 
 
 def first_slots(
@@ -19,9 +17,9 @@ def first_slots(
     Request b has `lens[b]` tokens from `starts[b]` of the flat `req_to_token`. `most_keys` bounds their sum,
     so that nothing waits for the device. Spare entries hold some slot or other.
     """
-    kv_indptr = offsets(lens if page_size == 1 else (lens + (page_size - 1)) // page_size)
+    kv_indptr = cu_seqlens_of(lens if page_size == 1 else (lens + (page_size - 1)) // page_size)
     count = (most_keys + len(lens) * (page_size - 1)) // page_size
     entries = torch.arange(count, device=lens.device)
-    requests = torch.searchsorted(kv_indptr[1:-1], entries, right=True)
+    requests = find_requests(kv_indptr, entries)
     tokens = starts.sub(kv_indptr[:-1], alpha=page_size)[requests].add_(entries, alpha=page_size)
     return req_to_token.view(-1)[tokens.clamp_(max=req_to_token.numel() - 1)], kv_indptr

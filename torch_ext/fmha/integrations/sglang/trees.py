@@ -7,7 +7,7 @@ from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
 from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
 from torch import Tensor
 
-from .tables import offsets
+from fmha._utils.varlen import cu_seqlens_of
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Tree:
     @classmethod
     def of(cls, mask: Tensor, seqlens_k: Tensor, size: int, most_keys: int) -> "Tree":
         """From SGLang's mask. `most_keys` bounds the sum of `seqlens_k`."""
-        tree, cells = cls(mask, offsets(seqlens_k * size), seqlens_k, size), most_keys * size
+        tree, cells = cls(mask, cu_seqlens_of(seqlens_k * size), seqlens_k, size), most_keys * size
         if default_tree_mask_mode() == TreeMaskMode.QLEN_ONLY:  # a CPU's has no columns for the cached keys
             tree.mask = mask.new_ones(cells)
             tree.mask[tree._draft_cells().flatten()[: len(mask)]] = mask

@@ -4,19 +4,21 @@ The stock `PagedAttentionCache.update` gathers every request's keys and values i
 layer and step. For our models it only hands the pool to the attention function, which writes and reads it.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.generation.continuous_batching import cache, continuous_api, initialization
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.generation.continuous_batching.cache_allocators import (
     FullAttentionCacheAllocator,
     SlidingAttentionCacheAllocator,
 )
+from transformers.utils.generic import is_flash_attention_requested
 
 from fmha import ops
+from fmha._utils.varlen import dense_page_table
 
 KEYWORD = "fmha_cache"
 # The attribute in which new keys note the layer that cached them.
@@ -61,9 +63,8 @@ class LayerCache:
     def _attend_ring(self, q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> Tensor:
         """A sliding layer's new keys will overwrite ones still needed, so old and new are read apart."""
         cu_seqlens_q = self.cu_seqlens_q
-        in_order = torch.arange(len(k), device=k.device)
         options["kv_indptr"] = cu_seqlens_q
-        new = ops.batch_prefill(q, k, v, cu_seqlens_q, in_order, **options)
+        new = ops.batch_prefill(q, k, v, cu_seqlens_q, dense_page_table(len(k), k.device), **options)
         if not len(self.read_slots):
             return new[0]
         # Each request's read slots end with one placeholder for each new key.
@@ -74,6 +75,11 @@ class LayerCache:
         old = ops.batch_prefill(q, self.k_pool, self.v_pool, cu_seqlens_q, self.read_slots, **options)
         outs, lses = zip(new, old, strict=True)
         return ops.merge_states(torch.stack(outs), torch.stack(lses))[0]
+
+
+def is_generate_batch(kwargs: dict[str, Any]) -> bool:
+    """Whether a layer's keywords are those of `generate_batch`, which passes lengths in place of a mask."""
+    return "write_index" in kwargs
 
 
 def is_left_to_attention(kwargs: dict[str, Any]) -> bool:
@@ -91,8 +97,8 @@ def update_in_attention(
     return kwargs["cache"].update(key, value, layer.layer_idx, kwargs)
 
 
-def require_update(model: torch.nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    """A forward hook. Layers that drop the cache would attend to this step's tokens alone, in silence."""
+def require_update(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+    """After a step. Layers that drop the cache would attend to this step's tokens alone, in silence."""
     if is_left_to_attention(kwargs) and not hasattr(kwargs["cache"], _UPDATED):
         raise NotImplementedError(
             f"fmha does not support generate_batch for {type(model).__name__}: "
@@ -100,9 +106,27 @@ def require_update(model: torch.nn.Module, args: Any, kwargs: dict[str, Any], ou
         )
 
 
-@functools.cache
+def pass_lengths_to(implementation: str) -> None:
+    """`generate_batch` takes a name that it does not know only if that contains "flash".
+
+    Only its own modules are told that ours does. A model must not be, or it would thin out its masks.
+    """
+
+    def takes_lengths(
+        config: Any = None, requested_attention_implementation: str | None = None, version: Any = None
+    ) -> bool:
+        name = requested_attention_implementation if config is None else config._attn_implementation
+        if name == implementation:
+            return version is None
+        return is_flash_attention_requested(config, requested_attention_implementation, version)
+
+    for module in (cache, continuous_api, initialization):
+        if hasattr(module, "is_flash_attention_requested"):
+            module.is_flash_attention_requested = takes_lengths  # type: ignore[attr-defined]
+
+
 def defer_updates_for(implementation: str) -> None:
-    """Wraps `PagedAttentionCache.update`, once. Models with another attention keep the stock behaviour."""
+    """Wraps `PagedAttentionCache.update`. Models with another attention keep the stock behaviour."""
     stock_update = PagedAttentionCache.update
 
     @torch.compiler.disable

@@ -7,6 +7,7 @@ from vllm.distributed.parallel_state import get_dcp_group
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from fmha import ops
+from fmha._utils.varlen import dense_page_table
 
 from .metadata import FmhaMetadata
 
@@ -40,7 +41,7 @@ class ShardedContext:
         )
         earlier_out, earlier_lse = self._combine(out, lse.T.contiguous(), group, return_lse=True)
 
-        in_order = torch.arange(len(new[0]), device=q.device)
+        in_order = dense_page_table(len(new[0]), q.device)
         own_rows = ops.Options(kv_indptr=starts, max_seqlen_k=step.max_query_len)
         out, lse = ops.batch_prefill(q, *new, starts, in_order, **options | own_rows)
         return ops.merge_states(torch.stack([earlier_out, out]), torch.stack([earlier_lse.T, lse]))[0]

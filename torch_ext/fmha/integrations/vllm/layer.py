@@ -8,7 +8,8 @@ from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import dense_page_table
 
 from . import caches
 from .context_parallel import ShardedContext
@@ -28,7 +29,7 @@ class FmhaImpl(AttentionImpl):
         head_size: int,
         scale: float,
         num_kv_heads: int | None = None,
-        alibi_slopes: list[float] | None = None,
+        alibi_slopes: list[float] | Tensor | None = None,
         sliding_window: int | None = None,
         kv_cache_dtype: str = "auto",
         logits_soft_cap: float | None = None,
@@ -40,9 +41,9 @@ class FmhaImpl(AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.attn_type, self.kv_cache_dtype = float(scale), attn_type, kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        self.sinks = sinks  # a parameter, whose values are loaded later
-        self._fp32_sinks: Tensor | None = None
-        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.sinks = sinks  # the model's own parameter, never a copy: a trainer may update it in place
+        self.alibi_slopes = alibi_slopes
+        self._slopes: Tensor | None = None
         reach = -1 if sliding_window is None else sliding_window - 1  # vLLM counts the row's own position
         self.sliding_window = (reach, reach)
         self.logits_soft_cap = logits_soft_cap or 0.0
@@ -57,15 +58,6 @@ class FmhaImpl(AttentionImpl):
             }
             refuse(**{f"{name} with decode context parallelism": has for name, has in unshardable.items()})
             self._sharded_context = ShardedContext()
-
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Converts the sinks once. After a reload they keep their address, which a CUDA graph holds."""
-        if self.sinks is None:
-            return
-        if self._fp32_sinks is None:
-            self._fp32_sinks = self.sinks.detach().float()
-        else:
-            self._fp32_sinks.copy_(self.sinks.detach())
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -89,12 +81,15 @@ class FmhaImpl(AttentionImpl):
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         refuse(output_scale=output_scale is not None, output_block_scale=output_block_scale is not None)
+        if self.alibi_slopes is not None and self._slopes is None:
+            # Not sooner: vLLM's deepest sleep discards what was allocated while the model was built.
+            self._slopes = torch.as_tensor(self.alibi_slopes, device=query.device)
         step = attn_metadata
         if step is None:  # vLLM is measuring memory
             return output.zero_()
         options = self._options(layer, query, step)
         if self.attn_type in _WITHOUT_CACHE:
-            k, v, table = key, value, torch.arange(len(key), device=key.device)
+            k, v, table = key, value, dense_page_table(len(key), key.device)
             options |= ops.Options(kv_indptr=step.query_start_loc, causal=False)
         else:
             k, v, descales = self._open_cache(layer, kv_cache)
@@ -109,27 +104,26 @@ class FmhaImpl(AttentionImpl):
         return output
 
     def _options(self, layer: Any, query: Tensor, step: FmhaMetadata) -> ops.Options:
-        if self.alibi_slopes is not None:
-            self.alibi_slopes = self.alibi_slopes.to(query.device)
-        sinks = self.sinks if self._fp32_sinks is None else self._fp32_sinks
         return ops.Options(
             max_seqlen_q=step.max_query_len,
             max_seqlen_k=step.max_seq_len,
             softmax_scale=self.scale,
+            q_descale=caches.q_descale(layer, query),
             causal=step.causal,
             window_left=self.sliding_window[0],
             window_right=self.sliding_window[1],
-            sink_logits=None if sinks is None else sinks.float(),
+            sink_logits=self.sinks,
             logits_soft_cap=self.logits_soft_cap,
-            alibi_slopes=self.alibi_slopes,
+            alibi_slopes=self._slopes,
             batch_invariant=self.batch_invariant,
             key_spans=self._key_spans(layer, len(query), step),
         )
 
     def _key_spans(self, layer: Any, rows: int, step: FmhaMetadata) -> Tensor | None:
-        if step.key_spans is None:
+        spans = step.mm_prefix_query_range_tensor
+        if spans is None or not layer.use_mm_prefix:  # Gemma 4's full layers stay causal
             return None
-        spans = torch.nn.functional.pad(step.key_spans, (0, 0, 0, rows - len(step.key_spans)), value=-1)
+        spans = torch.nn.functional.pad(spans, (0, 0, 0, rows - len(spans)), value=-1)
         reach = self.sliding_window[0]
         if reach < 0 or not layer.mm_prefix_clamp_sliding_window:
             return spans

@@ -10,7 +10,8 @@ from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
 
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import find_requests
 
 
 @dataclass
@@ -25,7 +26,9 @@ class FmhaMetadata:
     max_query_len: int
     max_seq_len: int
     causal: bool
-    key_spans: Tensor | None = None  # only in a step that has rows of an image, which no graph holds
+    # The op's `key_spans`, only in a step that has rows of an image, which no graph holds. vLLM 0.35 clears
+    # the field by this name in the layers where an image stays causal.
+    mm_prefix_query_range_tensor: Tensor | None = None
     local_context_lens: Tensor | None = None  # under context parallelism: this rank's share of earlier keys
 
 
@@ -68,7 +71,7 @@ class FmhaMetadataBuilder(AttentionMetadataBuilder[FmhaMetadata]):
             max_query_len=step.max_query_len,
             max_seq_len=step.max_seq_len,
             causal=step.causal,
-            key_spans=self._image_spans(step) if step.mm_req_doc_ranges else None,
+            mm_prefix_query_range_tensor=self._image_spans(step) if step.mm_req_doc_ranges else None,
             local_context_lens=self._share_of_context(step) if self._ranks > 1 else None,
         )
 
@@ -81,6 +84,16 @@ class FmhaMetadataBuilder(AttentionMetadataBuilder[FmhaMetadata]):
             spans, step.mm_req_doc_ranges, step.query_start_loc_cpu, step.seq_lens_cpu_upper_bound
         ):
             return None
+        rows = step.query_start_loc_cpu.diff().numpy()
+        key_counts = np.repeat(step.seq_lens_cpu_upper_bound[: len(rows)].numpy(), rows)
+        refuse(
+            **{
+                "a prefill chunk that ends inside an image": (
+                    spans[: len(key_counts), 1] >= key_counts
+                ).any(),
+                "image spans with decode context parallelism": self._ranks > 1,
+            }
+        )
         return torch.from_numpy(spans).to(self.device, non_blocking=True)
 
     def _share_of_context(self, step: CommonAttentionMetadata) -> Tensor:
@@ -94,5 +107,5 @@ def row_positions(query_start_loc: Tensor, seq_lens: Tensor, rows: int) -> Tenso
     """Where each row stands in its request. A padding row gets any value."""
     row = torch.arange(rows, device=seq_lens.device)
     ends = query_start_loc[1:]
-    request = torch.searchsorted(ends[:-1], row, right=True)
+    request = find_requests(query_start_loc, row)
     return row + (seq_lens - ends)[request]

@@ -19,8 +19,8 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from fmha import ops
-from fmha._positions import keys_up_to
-from fmha._refusal import refuse
+from fmha._context_parallel.round_robin import keys_up_to
+from fmha._utils.errors import refuse
 
 from . import caches
 from .metadata import row_positions
@@ -91,6 +91,7 @@ class FmhaMlaImpl(MLACommonImpl[MLACommonMetadata]):
         super().__init__(**layer)
         self.supports_quant_query_input = False  # 16-bit q reads an FP8 cache as it is
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self._model_dtype = torch.get_default_dtype()
         self._interleave = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
 
     def may_expand(self, device: torch.device) -> bool:
@@ -138,13 +139,14 @@ class FmhaMlaImpl(MLACommonImpl[MLACommonMetadata]):
             max_seqlen_q=rows.max_query_len,
             max_seqlen_k=rows.max_seq_len,
             softmax_scale=self.scale,
+            q_descale=caches.q_descale(layer, q),
             k_descale=descale,
             v_descale=descale,
             batch_invariant=self.batch_invariant,
         )
         latents = cache[..., : self.kv_lora_rank]
         out, lse = ops.batch_prefill(q, cache, latents, rows.query_start_loc, rows.block_table, **options)
-        return out, lse.T
+        return out.to(self._model_dtype), lse.T  # an FP8 q gives bf16
 
     def _visible_keys(self, row_count: int, step: MLACommonMetadata) -> ops.Options:
         rows = step.decode

@@ -7,7 +7,8 @@ from torch import Tensor
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from fmha import ops
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
+from fmha._utils.varlen import dense_page_table
 
 from . import NAME
 
@@ -46,5 +47,5 @@ class FmhaMlaPrefill(MLAPrefillBackend):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, options: ops.Options
     ) -> tuple[Tensor, Tensor]:
-        in_order = torch.arange(len(k), device=k.device)
+        in_order = dense_page_table(len(k), k.device)
         return ops.batch_prefill(q, k, v, starts, in_order, **options | ops.Options(softmax_scale=self.scale))

@@ -1,29 +1,37 @@
 """Makes one name select our back end for every kind of layer, on every platform.
 
 vLLM gives each name one class, which is either MLA or not, and its CPU platform ignores the name. A platform
-plugin could mend that, but would displace the user's own, so the platform's methods are wrapped.
+plugin could mend that, but would displace the user's own, so the platform's methods are wrapped, once a user
+has asked for our back end.
 """
 
-import functools
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
-from fmha._refusal import refuse
+from fmha._utils.errors import refuse
 from fmha.integrations._devices import objection
 
+from . import coverage
 
-@functools.cache
+
 def take_part_in_selection(ours: Any) -> None:
     """Any other choice than the enum member `ours` goes to the platform as before."""
+    from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
+
     stock_check = current_platform.check_and_update_config
     stock_backend = current_platform.get_attn_backend_cls
     stock_mla_prefill = current_platform.get_mla_prefill_backend_cls
+    stock_after_loading = current_platform.update_block_size_for_backend
 
     def check(vllm_config: Any) -> None:
-        if vllm_config.attention_config.backend is ours and vllm_config.model_config is not None:
-            _check_model(vllm_config.model_config)
+        model = vllm_config.model_config
+        if model is not None and coverage.is_chosen_at_all(vllm_config):
+            _check_model(model)
+            if model.is_mm_prefix_lm and model.is_multimodal_model:
+                # The rows before a cut could not see the rest of their image. Only vLLM's GPUs set this.
+                vllm_config.scheduler_config.disable_chunked_mm_input = True
         stock_check(vllm_config)
 
     def backend(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
@@ -33,16 +41,25 @@ def take_part_in_selection(ours: Any) -> None:
 
     def mla_prefill(mla_selector_config: Any) -> Any:
         config = _current_config()
-        if config is None or config.attention_config.backend is not ours:
+        if config is None or not coverage.is_chosen(config, "mla_attention"):
             return stock_mla_prefill(mla_selector_config)
         from .mla_prefill import FmhaMlaPrefill
 
         return FmhaMlaPrefill
 
+    def after_loading(vllm_config: Any) -> None:
+        """Every worker calls this once it has its models, whichever loader built them."""
+        coverage.check_layers(vllm_config)
+        stock_after_loading(vllm_config)
+
     platform = type(current_platform)  # not the instance, which has to stay picklable
     platform.check_and_update_config = staticmethod(check)
     platform.get_attn_backend_cls = staticmethod(backend)
     platform.get_mla_prefill_backend_cls = staticmethod(mla_prefill)
+    platform.update_block_size_for_backend = staticmethod(after_loading)
+    # vLLM remembers the answer by dtype and head sizes, so a model would inherit its neighbour's prefill.
+    remembered = prefill_selector._auto_select_mla_prefill_backend
+    prefill_selector._auto_select_mla_prefill_backend = remembered.__wrapped__
 
 
 def _check_model(model: Any) -> None:

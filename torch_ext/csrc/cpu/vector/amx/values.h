@@ -14,13 +14,13 @@ class TransposedValues {
     const float* descales;
   };
 
-  void load(const CacheTile& tile, int head, LinearRows& linear, WideRow* buffer, LookAhead& look_ahead) {
-    static_assert(kMaxValueHeadSize * sizeof(Channel) <= kLargeTileKeys * sizeof(WideRow));
-    linear.locate(tile, head, look_ahead);
+  void load(const CacheTile& tile, int head, LinearRows& linear, Fp32Row* buffer, Prefetcher& prefetcher) {
+    static_assert(kMaxValueHeadSize * sizeof(Channel) <= kLargeTileKeys * sizeof(Fp32Row));
+    linear.locate(tile, head, prefetcher);
     std::fill(linear.rows + tile.count, linear.rows + round_up(tile.count, kGemmDepth), kZeroRow);
     channels_ = reinterpret_cast<Channel*>(buffer);
     run_for_narrow_type<Transpose>(tile.view->type, linear.rows, tile.count, tile.view->channels, channels_,
-                                   look_ahead);
+                                   prefetcher);
     descales_.load(tile, head);
   }
 
@@ -30,9 +30,9 @@ class TransposedValues {
   struct Transpose {
     template <DType kType>
     FMHA_NO_INLINE static void run(const char* const* rows, int64_t count, int64_t channels, Channel* buffer,
-                                   LookAhead& look_ahead) {
+                                   Prefetcher& prefetcher) {
       const BlockReader<kType> read_block;
-      LookAhead::Pace pace(look_ahead);
+      Prefetcher::Pace pace(prefetcher);
       for (int64_t key = 0; key < count; key += kGemmDepth) {
         for (int64_t channel = 0; channel < channels; channel += kBlockChannels) {
           const BlockChannels part(channel, channels);

@@ -80,7 +80,7 @@ class BlockReader {
   FMHA_NO_INLINE static Tables make_tables() {
     Tables tables{};
     for (int code = 0; code < 2 * kBlockChannels; ++code) {
-      const uint32_t bits = bit_cast<uint32_t>(widen_fp8(code, kType));
+      const uint32_t bits = bit_cast<uint32_t>(fp8_to_float(code, kType));
       tables.low[code / kBlockChannels][code % kBlockChannels] = uint8_t(bits >> 16);
       tables.high[code / kBlockChannels][code % kBlockChannels] = uint8_t(bits >> 24);
     }

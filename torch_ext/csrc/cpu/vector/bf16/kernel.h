@@ -4,12 +4,12 @@
 
 #include "cpu/vector/pipeline.h"
 
-template <class Short, class Tall>
+template <class Decode, class Prefill>
 void run_task(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx,
               const Task* next) {
   // With a bf16 result, q and the cache are bf16 or FP8, which bf16 holds exactly.
   if (params.out.type != DType::bf16) return kAvx512Kernel.run(params, task, max_page_table_idx, next);
-  const RowSet underflowed = run_in_panels<Short, Tall>(params, task, max_page_table_idx, next);
+  const RowSet underflowed = run_in_panels<Decode, Prefill>(params, task, max_page_table_idx, next);
   if (underflowed.none()) return;
   Task again = task;
   again.only_rows = &underflowed;

@@ -14,9 +14,9 @@ class RowsInPlace {
     const float* descales;
   };
 
-  FMHA_NO_INLINE void load(const CacheTile& tile, int head, LinearRows& linear, WideRow*,
-                           LookAhead& look_ahead) {
-    linear.locate(tile, head, look_ahead);
+  FMHA_NO_INLINE void load(const CacheTile& tile, int head, LinearRows& linear, Fp32Row*,
+                           Prefetcher& prefetcher) {
+    linear.locate(tile, head, prefetcher);
     // A block of keys may overhang.
     std::fill(linear.rows + tile.count, linear.rows + kSmallTileKeys, kZeroRow);
     rows_ = linear.rows;
@@ -34,10 +34,10 @@ class RowsInPlace {
 template <int kKeysPerRow>
 class PackedRows {
  public:
-  void load(const CacheTile& tile, int head, LinearRows& linear, WideRow* buffer, LookAhead& look_ahead) {
-    linear.locate(tile, head, look_ahead);
+  void load(const CacheTile& tile, int head, LinearRows& linear, Fp32Row* buffer, Prefetcher& prefetcher) {
+    linear.locate(tile, head, prefetcher);
     run_for_narrow_type<Pack>(tile.view->type, linear.rows, tile.count, tile.view->channels, buffer,
-                              look_ahead);
+                              prefetcher);
     rows_ = buffer;
     descales_.load(tile, head);
   }
@@ -47,11 +47,11 @@ class PackedRows {
  private:
   struct Pack {
     template <DType kType>
-    FMHA_NO_INLINE static void run(const char* const* rows, int64_t count, int64_t channels, WideRow* buffer,
-                                   LookAhead& look_ahead) {
+    FMHA_NO_INLINE static void run(const char* const* rows, int64_t count, int64_t channels, Fp32Row* buffer,
+                                   Prefetcher& prefetcher) {
       const BlockReader<kType> read_block;
       for (int64_t key = 0; key < count; key += 2) {
-        look_ahead.step();
+        prefetcher.step();
         const char *const even = rows[key], *const odd = key + 1 < count ? rows[key + 1] : kZeroRow;
         for (int64_t channel = 0; channel < channels; channel += kBlockChannels) {
           const BlockChannels part(channel, channels);
@@ -69,7 +69,7 @@ class PackedRows {
     }
   };
 
-  const WideRow* rows_;
+  const Fp32Row* rows_;
   KeyDescales descales_;
 };
 

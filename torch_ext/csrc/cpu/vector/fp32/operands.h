@@ -6,46 +6,46 @@
 #include "cpu/vector/rows.h"
 
 // Always in fp32, for GEMMs that broadcast its elements.
-class WidenedRows {
+class ConvertedRows {
  public:
-  void load(const CacheTile& tile, int head, LinearRows& linear, WideRow* buffer, LookAhead& look_ahead) {
-    linear.locate(tile, head, look_ahead);
-    run_for_type<Widen>(tile.view->type, tile, head, linear.rows, buffer, look_ahead);
+  void load(const CacheTile& tile, int head, LinearRows& linear, Fp32Row* buffer, Prefetcher& prefetcher) {
+    linear.locate(tile, head, prefetcher);
+    run_for_type<Convert>(tile.view->type, tile, head, linear.rows, buffer, prefetcher);
     rows_ = buffer;
   }
 
   BufferedRows from(int key) const { return {rows_ + key, nullptr}; }
 
  private:
-  struct Widen {
+  struct Convert {
     template <DType kType>
-    FMHA_NO_INLINE static void run(const CacheTile& tile, int head, const char* const* rows, WideRow* buffer,
-                                   LookAhead& look_ahead) {
+    FMHA_NO_INLINE static void run(const CacheTile& tile, int head, const char* const* rows, Fp32Row* buffer,
+                                   Prefetcher& prefetcher) {
       const int64_t count = tile.count, channels = tile.view->channels;
       const bool has_descales = tile.descale->per_slot;
       float descales[kLargeTileKeys];
       if (has_descales) tile.read_descales(head, descales);
       for (int64_t i = 0; i < count; ++i) {
-        if (i % 2 == 0) look_ahead.step();
+        if (i % 2 == 0) prefetcher.step();
         const char* const coming = rows[smaller(i + 4, count - 1)];  // from the L2 cache
         for (int64_t byte = 0; byte < channels * element_size(kType); byte += kLineBytes)
           __builtin_prefetch(coming + byte);
         if (has_descales) {
-          widen_row<kType>(rows[i], channels, descales[i], buffer[i]);
+          convert_row<kType>(rows[i], channels, descales[i], buffer[i]);
         } else {
-          widen_row<kType>(rows[i], channels, 1.0f, buffer[i]);
+          convert_row<kType>(rows[i], channels, 1.0f, buffer[i]);
         }
       }
     }
   };
 
-  const WideRow* rows_;
+  const Fp32Row* rows_;
 };
 
 // A word is one fp32. q has taken the scale, and K and V their descales, so scores and P need nothing more.
 struct Fp32Words {
-  using Keys = WidenedRows;
-  using Values = WidenedRows;
+  using Keys = ConvertedRows;
+  using Values = ConvertedRows;
   static constexpr int kElements = 1;
   static constexpr bool kFlushesSubnormals = false;
 
@@ -56,7 +56,7 @@ struct Fp32Words {
 
   static void read_query(const PanelRows& rows, int row, float* words) {
     const RowsView& q = rows.params->q;
-    run_for_type<WidenRow>(q.type, rows.address_in(q, row), q.channels, rows.q_factor, words);
+    run_for_type<ConvertRow>(q.type, rows.address_in(q, row), q.channels, rows.q_factor, words);
   }
 
   template <class Sums>
@@ -65,7 +65,7 @@ struct Fp32Words {
   static void pack_probabilities(Rows&, int, const float*) {}
 };
 
-// For GEMMs that read whole pairs of vectors, and widen them in registers. FP8 is first copied as fp16.
+// For GEMMs that read whole pairs of vectors, and convert them in registers. FP8 is first copied as fp16.
 class RowPointers {
  public:
   struct View {
@@ -75,15 +75,15 @@ class RowPointers {
     std::optional<int64_t> run_stride;  // if the rows are the vectorized layout's K, in place
   };
 
-  FMHA_NO_INLINE void load(const CacheTile& tile, int head, LinearRows& linear, WideRow* buffer,
-                           LookAhead& look_ahead) {
+  FMHA_NO_INLINE void load(const CacheTile& tile, int head, LinearRows& linear, Fp32Row* buffer,
+                           Prefetcher& prefetcher) {
     const CacheView& view = *tile.view;
     const bool needs_copy = is_fp8(view.type) || view.channels % kPairLanes;
     // The row of zeros has no runs, so it can stand neither for a dead key nor for one past the end.
     const bool in_runs =
         view.channel_shift > 0 && !needs_copy && tile.is_all_live && tile.count == kSmallTileKeys;
-    in_runs ? linear.point_at(tile, head) : linear.locate(tile, head, look_ahead);
-    if (needs_copy) run_for_type<Copy>(view.type, linear.rows, tile.count, view.channels, buffer, look_ahead);
+    in_runs ? linear.point_at(tile, head) : linear.locate(tile, head, prefetcher);
+    if (needs_copy) run_for_type<Copy>(view.type, linear.rows, tile.count, view.channels, buffer, prefetcher);
     std::fill(linear.rows + tile.count, linear.rows + kSmallTileKeys,
               kZeroRow);  // a block of keys may overhang
     view_ = {linear.rows, is_fp8(view.type) ? DType::f16 : view.type, nullptr,
@@ -97,12 +97,12 @@ class RowPointers {
   // Fills the last pair of vectors up with zeros.
   struct Copy {
     template <DType kType>
-    FMHA_NO_INLINE static void run(const char** rows, int64_t count, int64_t channels, WideRow* buffer,
-                                   LookAhead& look_ahead) {
+    FMHA_NO_INLINE static void run(const char** rows, int64_t count, int64_t channels, Fp32Row* buffer,
+                                   Prefetcher& prefetcher) {
       constexpr int kSize = element_size(kType), kCopySize = larger(kSize, 2);
       const int64_t whole = channels / kPairLanes * kPairLanes;
       for (int64_t key = 0; key < count; ++key) {
-        if (key % 4 == 0) look_ahead.step();
+        if (key % 4 == 0) prefetcher.step();
         char* const copy = reinterpret_cast<char*>(buffer[key]);
         const char* const source = std::exchange(rows[key], copy);
         FMHA_UNROLLED_BY(4)

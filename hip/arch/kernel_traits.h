@@ -1,0 +1,32 @@
+// A kernel's config as its device code sees it, with the swizzled layout of K and V in shared memory.
+#pragma once
+
+#include "arch/kernel_shape.h"
+#include "isa/isa.h"
+
+namespace fmha {
+
+using isa::GlobalAddress;
+using isa::SharedAddress;
+
+template <class Config>
+struct KernelTraits : KernelShape<Config> {
+  using Shape = KernelShape<Config>;
+
+  // Each key permutes its vectors, so that the lanes of an operand's read fall on different banks.
+  // The pattern repeats every 16 keys.
+  static FMHA_DEVICE int swizzle(uint32_t key) { return Shape::Arch::swizzle(key, Shape::kAtomVecs); }
+
+  static FMHA_DEVICE int offset(uint32_t key, uint32_t vec) {
+    return vec / Shape::kAtomVecs * Shape::kAtomBytes + key * Shape::kAtomRowBytes +
+           (vec % Shape::kAtomVecs ^ swizzle(key)) * kVecBytes;
+  }
+
+  // For a V that lies transposed. A vector has keys 0 to 3 and 8 to 11 of sixteen, or the others, which on
+  // AMD are the keys of eight of a lane's scores. `key` is a multiple of four.
+  static FMHA_DEVICE int transposed_offset(uint32_t key, uint32_t channel) {
+    return ((key / 16 * 2 + key / 4 % 2) * Shape::kHeadDimV + channel) * kVecBytes + (key & 8);
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,74 @@
+// Reads a row's entries in `key_spans` and `key_indices`. Any value in them is legal.
+#pragma once
+
+#include "core/visibility.h"
+
+namespace fmha {
+
+// The part of a token's span that lies within its request. `token` counts from the request's first.
+template <class Address>
+FMHA_DEVICE KeyRange read_span(const PrefillParams& params, const Request& request, int token) {
+  const IndexView& firsts = params.key_spans.firsts;
+  if (!firsts.present) return {};
+  const Address entry = Address(firsts.data) + (int64_t{request.first_row} + token) * firsts.stride;
+  const int64_t first = firsts.value(firsts.load_raw(entry));
+  const int64_t last = firsts.value(firsts.load_raw(entry + params.key_spans.last_offset));
+  return {uint32_t(clamped<int64_t>(first, 0, request.kv_len)),
+          uint32_t(clamped<int64_t>(last, -1, int64_t{request.kv_len} - 1) + 1)};
+}
+
+// Beyond every request, so that no row sees it.
+constexpr uint32_t kNoKey = UINT32_MAX;
+
+// A token's list for one KV head, with its blocks spelled out: each index has a key or `kNoKey`.
+template <class Address>
+class KeyList {
+ public:
+  FMHA_DEVICE KeyList(const PrefillParams& params, const Request& request, int token, int kv_head)
+      : lists_(params.key_lists),
+        offset_((int64_t{request.first_row} + token) * lists_.row_stride + kv_head * lists_.head_stride),
+        kv_len_(request.kv_len),
+        block_size_(block_size_in(params, request)) {}
+
+  FMHA_INLINE static uint32_t length(const PrefillParams& params, const Request& request) {
+    return params.key_lists.entries * block_size_in(params, request);
+  }
+
+  // `index` may lie past the list's end, as a prefetch's does.
+  FMHA_DEVICE uint32_t key_at(uint32_t index) const {
+    return index < lists_.entries * block_size_ ? key_at(index, load_entry(index)) : kNoKey;
+  }
+
+  // The two halves of that, for a GPU, which loads entries ahead. The list must not be empty.
+  FMHA_DEVICE RawIndex load_entry(uint32_t index) const {
+    const IndexView& blocks = lists_.blocks;
+    const uint32_t entry = smaller(entry_of(index), lists_.entries - 1);
+    return blocks.load_raw(Address(blocks.data) + (offset_ + entry * blocks.stride));
+  }
+
+  FMHA_DEVICE uint32_t key_at(uint32_t index, RawIndex entry) const {
+    const uint64_t block = lists_.blocks.value(entry);
+    // Unsigned, since a block that names no key may overflow this.
+    const uint64_t key = block * block_size_ + (index - entry_of(index) * block_size_);
+    const bool names_key = (index < lists_.entries * block_size_) & (block < kv_len_) & (key < kv_len_);
+    return names_key ? uint32_t(key) : kNoKey;
+  }
+
+ private:
+  // A block longer than the request names the same keys as one of the request's length, at less cost. But
+  // they lie at other indices and are summed in another order, which `batch_invariant` forbids.
+  FMHA_INLINE static uint32_t block_size_in(const PrefillParams& params, const Request& request) {
+    const uint32_t size = params.key_lists.block_size;
+    return params.batch_invariant && request.kv_len > 0 ? size : smaller(size, request.kv_len);
+  }
+
+  FMHA_INLINE uint32_t entry_of(uint32_t index) const {
+    return block_size_ == 1 ? index : index / block_size_;
+  }
+
+  const KeyListsView& lists_;
+  int64_t offset_;
+  uint32_t kv_len_, block_size_;
+};
+
+}  // namespace fmha

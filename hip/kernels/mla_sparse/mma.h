@@ -1,0 +1,70 @@
+// The two GEMMs of a warp that takes some of the channels of a tile in shared memory. Its Q.K covers every
+// kWarpsD-th group of 32 channels, and so gives partial scores. Its P.V gives adjacent channels of the
+// output.
+#pragma once
+
+#include "attention/kv_format.h"
+#include "kernels/decode/mma.h"
+
+namespace fmha {
+
+// One warp's channels, as RegisterMma sees them.
+template <class Traits>
+struct OneSplit : Traits {
+  static constexpr int kHeadDim = Traits::kSplitHeadDim, kSmemOffsetQ = Traits::kOwnSmemOffsetQ;
+  static constexpr int kHeadDimV = Traits::kHeadDimV / Traits::kWarpsD;
+  using CacheFormat = Kv16Bit;  // the loader has dequantized it
+  // A transposing read gives a lane eight keys of a channel, as that layout does.
+  static constexpr bool kTakesVectorizedCache = Traits::Arch::kHasTransposingRead;
+};
+
+template <class Traits>
+struct SplitDMma : RegisterMma<OneSplit<Traits>> {
+  using Base = RegisterMma<OneSplit<Traits>>;
+  using Base::kLaneGroups, Base::kRows, Base::lane_group, Base::lane_in_row;
+  using typename Base::Output;
+  using typename Base::Queries;
+  using typename Base::Scores;
+
+  static FMHA_DEVICE int key_of(uint32_t lane, int column) { return Base::tile_key_of(lane, column); }
+
+  static FMHA_DEVICE Scores gemm_qk(const Queries& queries, SharedAddress k, uint32_t lane, int split) {
+    constexpr int kSplits = Traits::kWarpsD, kGroupBytes = 4 * kVecBytes, kGroups = Traits::kHeadDim / 32;
+    const SharedAddress own = k + (Base::tile_key_of_group(lane_group(lane)) * kPitch + split * kGroupBytes +
+                                   lane_in_row(lane) * kVecBytes);
+    Scores scores;
+    FMHA_UNROLL
+    for (int index = 0; index < Base::kQueryVecs; ++index) {
+      // Four splits do not divide 18 groups.
+      if ((index + 1) * kSplits > kGroups && isa::uniform(split) >= kGroups % kSplits) continue;
+      Words<4> q[kRows];
+      FMHA_UNROLL
+      for (int row = 0; row < kRows; ++row) q[row] = queries.get(index * kRows + row);
+      FMHA_UNROLL
+      for (int block = 0; block < Base::kKeyBlocks; ++block) {
+        Base::multiply_add(
+            scores, block, q,
+            load<Words<4>>(own + (block * kLaneGroups * kPitch + index * kSplits * kGroupBytes)));
+      }
+    }
+    return scores;
+  }
+
+  // `v` is the warp's first channel.
+  static FMHA_DEVICE void gemm_pv(Output& output, const Scores& p, SharedAddress v, uint32_t lane) {
+    Base::gemm_pv(output, p, TileV{v + Base::template tile_v_offset<kPitch>(lane)});
+  }
+
+ private:
+  static constexpr int kPitch = Traits::kKeyPitch;
+
+  struct TileV {
+    SharedAddress own;
+
+    FMHA_DEVICE Words<4> get(int group, int column) const {
+      return Base::template read_tile_v<kPitch>(own + group * kLaneGroups * Base::kGroupChannels * 2, column);
+    }
+  };
+};
+
+}  // namespace fmha

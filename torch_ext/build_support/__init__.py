@@ -1,0 +1,1 @@
+"""The logic of setup.py. The sdist includes this package, and the wheel does not."""

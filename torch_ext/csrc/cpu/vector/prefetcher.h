@@ -1,0 +1,123 @@
+// Prefetches what comes next, a little at a time. Rows of a paged cache are too scattered for the
+// processor's own prefetcher, and a burst of requests would stall the arithmetic that should hide them.
+#pragma once
+
+constexpr int kLineBytes = 64;
+
+// A dimension of a strided array, in bytes.
+struct Steps {
+  int64_t count, stride;
+};
+
+// Ranges of memory, in order. Hints only: the bytes are never read, and what does not fit is dropped.
+class RunList {
+ public:
+  struct Run {
+    uintptr_t begin, end;
+  };
+
+  bool is_empty() const { return next_ == count_; }
+  bool is_next_of(uintptr_t bytes) const {
+    return !is_empty() && runs_[next_].end - runs_[next_].begin == bytes;
+  }
+  Run take() { return runs_[next_++]; }
+  void clear() { next_ = count_ = 0; }
+
+  FMHA_ALWAYS_INLINE void add(const char* address, int64_t bytes) {
+    const uintptr_t begin = reinterpret_cast<uintptr_t>(address);
+    if (!is_empty() && runs_[count_ - 1].end == begin) {
+      runs_[count_ - 1].end += bytes;
+    } else if (count_ < kCapacity) {
+      runs_[count_++] = {begin, begin + bytes};
+    }
+  }
+
+  // A grid of such pieces.
+  FMHA_ALWAYS_INLINE void add(const char* address, int64_t bytes, Steps inner, Steps outer) {
+    if (inner.stride > outer.stride) std::swap(inner, outer);
+    for (Steps* steps : {&inner, &outer}) {
+      if (steps->count > 1 && steps->stride != bytes) break;
+      bytes *= std::exchange(steps->count, 1);
+    }
+    for (int64_t i = 0; i < outer.count; ++i) {
+      for (int64_t j = 0; j < inner.count; ++j) add(address + i * outer.stride + j * inner.stride, bytes);
+    }
+  }
+
+ private:
+  static constexpr int kCapacity = 1024;
+
+  int next_, count_;
+  Run runs_[kCapacity];
+};
+
+class Prefetcher {
+  // A step asks for `line` and for the line `second` bytes on.
+  struct Cursor {
+    uintptr_t line, end, second, advance;
+  };
+
+ public:
+  RunList soon;   // what the next tile needs
+  RunList later;  // served while `soon` is empty
+
+  // Asks for whatever is left of `soon`, and starts it anew.
+  void restart() {
+    while (!soon.is_empty() || cursor_.line < cursor_.end) step();
+    soon.clear();
+  }
+
+  // The more arithmetic a byte gets, the less often its loop calls this.
+  FMHA_ALWAYS_INLINE void step() { step(cursor_); }
+
+  // For a loop that waits on memory. It holds the list's cursor in registers while it lives.
+  class Pace {
+   public:
+    FMHA_ALWAYS_INLINE explicit Pace(Prefetcher& list) : list_(list), cursor_(list.cursor_) {}
+    Pace(const Pace&) = delete;
+    FMHA_ALWAYS_INLINE ~Pace() { list_.cursor_ = cursor_; }
+
+    // The loop reads `kBytes` an iteration. Asking faster than it reads would fill the processor's queue
+    // early in a tile, and leave memory idle for the rest.
+    template <int kBytes>
+    FMHA_ALWAYS_INLINE void keep(uint64_t iteration) {
+      if (iteration % larger(kStepBytes / kBytes, 1) != 0) return;
+      FMHA_UNROLLED
+      for (int bytes = 0; bytes < kBytes; bytes += kStepBytes) list_.step(cursor_);
+    }
+
+   private:
+    Prefetcher& list_;
+    Cursor cursor_;
+  };
+
+ private:
+  static constexpr int kStepBytes = 2 * kLineBytes, kIntoL2 = 2;
+
+  FMHA_ALWAYS_INLINE void step(Cursor& cursor) {
+    if (__builtin_expect(cursor.line >= cursor.end, 0)) {
+      RunList& list = soon.is_empty() ? later : soon;
+      if (list.is_empty()) return;
+      cursor = take_from(list);
+    }
+    __builtin_prefetch(reinterpret_cast<const void*>(cursor.line), 0, kIntoL2);
+    __builtin_prefetch(reinterpret_cast<const void*>(cursor.line + cursor.second), 0, kIntoL2);
+    cursor.line += cursor.advance;
+  }
+
+  // Memory serves two streams a quarter faster than one, so the halves of a long run are walked side by side.
+  // Halves of a short run would end before the processor's own prefetcher has joined in, so it pairs with the
+  // next.
+  FMHA_ALWAYS_INLINE static Cursor take_from(RunList& list) {
+    const RunList::Run run = list.take();
+    constexpr uintptr_t kLongRunBytes = 8192;
+    const uintptr_t line = run.begin / kLineBytes * kLineBytes, bytes = run.end - line;
+    if (bytes < kLongRunBytes && list.is_next_of(run.end - run.begin))
+      return {line, run.end, list.take().begin - run.begin, kLineBytes};
+    if (bytes < kLongRunBytes) return {line, run.end, kLineBytes, kStepBytes};
+    const uintptr_t half = ceil_div<uintptr_t>(bytes, kStepBytes) * kLineBytes;
+    return {line, line + half, half, kLineBytes};
+  }
+
+  Cursor cursor_;
+};

@@ -1,0 +1,56 @@
+"""The fast path to the kernels, for calls that need no derivative.
+
+An op's autograd kernel is Python, which costs more than a small call's work, and the stable ABI can neither
+register it in C++ nor skip it. So each op has a no-grad variant, which has the same C++ kernels and no
+autograd kernel.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import is_grad_enabled
+from torch.autograd.forward_ad import unpack_dual
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
+
+from fmha._core.schema import MUTATING_OPS, operator, written_positions
+
+_registrations = torch.library.Library("fmha", "FRAGMENT")
+# For each name: the op, its no-grad variant, and the positions of the arguments that they write.
+_ops: dict[str, tuple[Any, Any, tuple[int, ...]]] = {}
+
+
+def no_grad_name(name: str) -> str:
+    return f"_{name}_no_grad"
+
+
+def call_op(name: str, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    """Calls the op, or its no-grad variant if that does the same and no tracer would record it."""
+    op, no_grad_op, written = _ops[name]
+    if is_compiling() or is_grad_enabled() or has_torch_function(args) or in_forward_mode(args[0]):
+        return op(*args, **options)
+    results = no_grad_op(*args, **options)
+    if written:
+        bump_versions(written, args)
+    return results
+
+
+def in_forward_mode(any_tensor: torch.Tensor) -> bool:
+    """Whether a level of forward-mode differentiation is open. Only then is a tensor's primal a new view."""
+    return unpack_dual(any_tensor).primal is not any_tensor
+
+
+def bump_versions(written: Sequence[int], args: Sequence[Any]) -> None:
+    """Tells autograd of a write to these positions, so that it notices if it had saved the old values."""
+    increment_version([args[i] for i in written if args[i] is not None])
+
+
+def register() -> None:
+    for name in ("batch_prefill", "merge_states", *MUTATING_OPS):
+        _ops[name] = operator(name), operator(no_grad_name(name)), written_positions(operator(name))
+        _registrations.impl(no_grad_name(name), torch.library.fallthrough_kernel, "Autograd")
+        # Dispatch modes, tensor subclasses, TorchScript and devices without a kernel get the op itself.
+        for key in ("Python", "Tracer", "CompositeExplicitAutograd"):
+            _registrations.impl(no_grad_name(name), operator(name), key)

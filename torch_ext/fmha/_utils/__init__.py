@@ -1,0 +1,1 @@
+"""Helpers that the drop-ins, the integrations, `fmha.distributed` and the commands share."""

@@ -1,0 +1,78 @@
+"""Makes our attention known to transformers, and decides which models may have it."""
+
+import functools
+from typing import Any
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from fmha._utils.errors import refuse
+
+from . import NAME, attention, masks, paged_cache
+
+# These model types rule out flash-attn only because it cannot apply their masks.
+_NEED_MASKS = ("gemma3", "gemma4", "paligemma", "llama4", "llama4_text", "llama4_vision_model")
+# These parts of a model keep their attention. Gemma 4's computes its own, and SAM 3's need a bias.
+_LEFT_ALONE = ("gemma4_audio", "sam3_detr_decoder", "sam3_lite_text_detr_decoder")
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attention.attend)
+    AttentionMaskInterface.register(NAME, masks.make_mask)
+    paged_cache.pass_lengths_to(NAME)
+    paged_cache.defer_updates_for(NAME)
+    stock_choice = PreTrainedModel.get_correct_attn_implementation
+
+    # A model that is built from a switched config never passes through `enable`, and needs its checks too.
+    @functools.wraps(stock_choice)
+    def choose(self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention != NAME:
+            return stock_choice(self, requested_attention, *args, **kwargs)
+        if _is(self, _LEFT_ALONE):
+            return stock_choice(self, None, *args, **kwargs)
+        _check(self)
+        _add_hooks(self)
+        return NAME
+
+    PreTrainedModel.get_correct_attn_implementation = choose  # type: ignore[method-assign]
+
+
+def switch(model: PreTrainedModel) -> None:
+    """Switches every part of `model`, or none if one is refused."""
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    kept = {part: part.config._attn_implementation for part in parts[1:] if _is(part, _LEFT_ALONE)}
+    for part in parts:
+        if part not in kept:
+            _check(part)
+    for part in parts:
+        _add_hooks(part)
+        part.config._attn_implementation = kept.get(part, NAME)
+
+
+def _is(part: PreTrainedModel, model_types: tuple[str, ...]) -> bool:
+    return part.config.model_type in model_types
+
+
+def _check(part: PreTrainedModel) -> None:
+    flash_style = part._supports_flash_attn or _is(part, _NEED_MASKS)
+    if not flash_style or not part._can_set_attn_implementation() or _is(part, _LEFT_ALONE):
+        raise NotImplementedError(
+            f"fmha does not support {type(part).__name__}: it cannot use a flash-style attention function"
+        )
+    refuse(output_attentions=attention.wants_weights(part, {}))
+
+
+def _add_hooks(part: PreTrainedModel) -> None:
+    if _refuse_weights not in part._forward_pre_hooks.values():
+        part.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
+        part.register_forward_hook(_require_update, with_kwargs=True)
+
+
+def _refuse_weights(part: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
+    """Not every model tells its layers that it collects their weights."""
+    if part.config._attn_implementation == NAME:
+        refuse(output_attentions=attention.wants_weights(part, kwargs))
+
+
+def _require_update(part: PreTrainedModel, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    if part.config._attn_implementation == NAME:
+        paged_cache.require_update(part, kwargs)
