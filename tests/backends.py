@@ -31,9 +31,9 @@ ALL = ("cpu", *GPU_LIKE)
 
 _KERNEL_KINDS = {
     "decode": r"\d_decode_",
-    "short prefill": r"gfx\d+_prefill_m128_d|sm80_prefill_m64_d",
-    "long prefill": r"_prefill_m256_|_pipelined_|sm80_prefill_m128_|_wgmma_d",
-    "fallback": "_fallback_",
+    "short prefill": r"_prefill_m64_(fn|fnuz)?_?d(64|128|256)",
+    "long prefill": r"_prefill_m(256|128)_|_wgmma_(fn_)?d(64|128|192|256)",
+    "wide heads": r"gfx\d+_mla_(fn|fnuz)?_?d|_prefill_m64_\w*d512|_wgmma_\w*d(512|576)",
     "generic": "_generic_",
 }
 # Packed rows that take a plain call to each of its kernels, on every target.
@@ -83,10 +83,10 @@ class Backend:
         return torch.float8_e4m3fnuz if "gfx942" in target else torch.float8_e4m3fn
 
     def kernels_of(self, batch):
-        """The attention kernels that it would launch."""
+        """The attention kernels that it would launch, with the one for the longest requests first."""
         batch = batch.to(self.device)
         names = self.ops.explain(*batch.args, **batch.options)
-        return [name for name in names if name not in ("plan_work", "combine_splits")]
+        return [name for name in reversed(names) if name not in ("plan_work", "combine_splits")]
 
     def expect_kernel(self, kind, batch):
         """Returns `batch`, once it is sure that its longest request gets a kernel of that kind on a GPU."""

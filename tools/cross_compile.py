@@ -17,10 +17,10 @@ from tools.toolchain import AMD_TARGETS, NVIDIA_TARGETS, ROOT
 
 BUILD = ROOT / "build" / "cross"
 
-# Of prefill, of the kernels with 16 rows to a warp, and with `fp8_matmul`.
+# With 32 rows to a warp, and with 16.
 _AMD_OPCODES = {
-    "gfx942": ("v_mfma_f32_32x32x8", "v_mfma_f32_16x16x16", "v_mfma_f32_32x32x16_fp8"),
-    "gfx950": ("v_mfma_f32_32x32x16", "v_mfma_f32_16x16x32", "v_mfma_f32_32x32x64_f8f6f4"),
+    "gfx942": ("v_mfma_f32_32x32x8", "v_mfma_f32_16x16x16"),
+    "gfx950": ("v_mfma_f32_32x32x16", "v_mfma_f32_16x16x32"),
 }
 # NVIDIA's kernels ask for theirs at launch; a static_assert in hip/arch holds that to the limit.
 _STATIC_SHARED_LIMITS = {"gfx942": 64 << 10, "gfx950": 160 << 10}
@@ -67,12 +67,9 @@ def build(targets: list[str]) -> Path:
 
 
 def _matrix_opcode(config: KernelConfig, target: str) -> str:
-    fp8 = "fp8_matmul" in config.features
     if opcodes := _AMD_OPCODES.get(target.partition(":")[0]):
-        return opcodes[2 if fp8 else config.streams]
-    if config.uses_wgmma:
-        return "QGMMA" if fp8 else "HGMMA"
-    return "QMMA" if fp8 else "HMMA.16816"
+        return opcodes[config.warp_m == 16]
+    return "HGMMA" if config.uses_wgmma else "HMMA.16816"
 
 
 def problems_of(kernel: CompiledKernel) -> list[str]:

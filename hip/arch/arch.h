@@ -1,6 +1,6 @@
 // The device code of the target that is being compiled. Each vendor's folder defines the same names:
 //
-//   TiledMma, Mma16Rows, Fp8Gemm   its MMA atoms
+//   TiledMma, Mma16Rows            its MMA atoms
 //   LaneLoads, AsyncCopy           loads that stay in flight while a warp multiplies
 //   MmaOf<Traits>                  the two GEMMs of a kernel, as its config chose them
 //
@@ -13,7 +13,6 @@
 //   gemm_qk, gemm_pv        S = Q K^T for one step of keys, and O += P V
 //   across_row              reduces over the lanes that share a row
 //   pack                    rounds two floats to the element type
-//   VecCopy                 copies 16 bytes from global to shared memory, with a start and a finish
 #pragma once
 
 #include "isa/isa.h"
@@ -25,3 +24,4 @@
 #endif
 
 #include "arch/dequantize.h"
+#include "arch/register_copy.h"

@@ -22,17 +22,6 @@ FMHA_DEVICE uint32_t interleave_bytes(uint32_t first, uint32_t second, bool uppe
   return upper ? pick_bytes<2, 6, 3, 7>(first, second) : pick_bytes<0, 4, 1, 5>(first, second);
 }
 
-// Of a 4 x 4 matrix that has a row in each word.
-FMHA_DEVICE Words<4> transpose_bytes(Words<4> rows) {
-  Words<4> columns;
-  FMHA_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    columns.word[i] = pair_halfwords(interleave_bytes(rows.word[0], rows.word[1], i / 2),
-                                     interleave_bytes(rows.word[2], rows.word[3], i / 2), i % 2);
-  }
-  return columns;
-}
-
 FMHA_DEVICE Words<4> masked(Words<4> words, Words<4> mask) {
   FMHA_UNROLL
   for (int i = 0; i < 4; ++i) words.word[i] &= mask.word[i];

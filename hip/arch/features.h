@@ -11,19 +11,25 @@ enum Feature : unsigned {
   kAlibi = 1 << 3,
   kCustomMask = 1 << 4,
   kBatchInvariant = 1 << 5,
-  kFp8Matmul = 1 << 6,  // a permission: a kernel without it may still take the call
+  kUnusualSoftCap = 1 << 6,  // one outside kLeastUsualSoftCap to kMostUsualSoftCap
   kChunks = 1 << 7,
   kChunkEnds = 1 << 8,  // chunks in a call that is not causal
   kKeySpans = 1 << 9,
   kKeyLists = 1 << 10,
-  kValuesInsideKeys = 1 << 11,  // a permission too
+  kValuesInsideKeys = 1 << 11,  // a permission: a kernel without it may still take the call
+  kSpansWithSinks = 1 << 12,    // `key_spans` and `sink_tokens`
 };
 
-constexpr const char* kFeatureNames[] = {"vectorized_cache", "slot_descales",   "soft_cap",    "alibi",
-                                         "custom_mask",      "batch_invariant", "fp8_matmul",  "chunks",
-                                         "chunk_ends",       "key_spans",       "key_indices", "v_inside_k"};
-constexpr unsigned kPermissions = kFp8Matmul | kValuesInsideKeys;
-constexpr unsigned kEveryFeature =
-    ((1 << sizeof(kFeatureNames) / sizeof(kFeatureNames[0])) - 1) & ~kFp8Matmul;
+constexpr const char* kFeatureNames[] = {
+    "vectorized_cache", "slot_descales",    "soft_cap",        "alibi",      "custom_mask",
+    "batch_invariant",  "unusual_soft_cap", "chunks",          "chunk_ends", "key_spans",
+    "key_indices",      "v_inside_k",       "spans_with_sinks"};
+constexpr unsigned kPermissions = kValuesInsideKeys;
+constexpr unsigned kEveryFeature = (1 << sizeof(kFeatureNames) / sizeof(kFeatureNames[0])) - 1;
+constexpr unsigned kAnySoftCap = kSoftCap | kUnusualSoftCap;
+
+// A tanh that is made of one exponential and one reciprocal is off by up to 1.8e-7. Up to this cap, that
+// keeps a score within the 1e-5 that the error bound allows `lse`.
+constexpr float kLeastUsualSoftCap = 1, kMostUsualSoftCap = 50;
 
 }  // namespace fmha

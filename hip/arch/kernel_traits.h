@@ -22,6 +22,11 @@ struct KernelTraits : KernelShape<Config> {
            (vec % Shape::kAtomVecs ^ swizzle(key)) * kVecBytes;
   }
 
+  // Of the `count` groups of channels that a warp takes in Q.K, which of the head's groups the `index`-th is.
+  static FMHA_DEVICE int channel_group(int index, int count, int d_split) {
+    return Shape::kInterleavesChannels ? index * Shape::kWarpsD + d_split : d_split * count + index;
+  }
+
   // For a V that lies transposed. A vector has keys 0 to 3 and 8 to 11 of sixteen, or the others, which on
   // AMD are the keys of eight of a lane's scores. `key` is a multiple of four.
   static FMHA_DEVICE int transposed_offset(uint32_t key, uint32_t channel) {

@@ -5,6 +5,7 @@
 //   kSmemBytesPerBlock         the most shared memory (LDS) that a block may have
 //   kSmemBytesPerSm            of an SM or CU, for all its blocks
 //   kReservedSmemBytes         what the driver adds to each block's shared memory
+//   kTiledMmaRows              the fewest rows of q that a warp takes with TiledMma
 //   kHasLargeRegisterFile      a warp has 128 KiB of registers, and not 32
 //   kHasScalarRegisters        a value that all lanes share takes no vector register
 //   kResultsInAgprs            this compiler keeps large MMA results in a second file of registers
@@ -14,7 +15,6 @@
 //   kHasTransposingRead        a read of shared memory can transpose V
 //   kHasWgmma
 //   kNativeFp8                 the FP8 format that its instructions take
-//   kFp8MmaIsOptional          only some GPUs of this target multiply FP8
 //   swizzle(key, atom_vecs)    how a key permutes its 16-byte vectors in shared memory
 //
 // This header is plain C++, so the host reads it too.

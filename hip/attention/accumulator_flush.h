@@ -153,6 +153,7 @@ class AccumulatorFlush {
     Means old_means[kBatch / kAdjacent];
     FMHA_UNROLL
     for (int column = 0; column < Output::kColumns; column += kAdjacent) {
+      if constexpr (Traits::kInterleavesMmas && Traits::kWarpsD > 1) output_.pin_at(column);
       if (column % kBatch == 0) {
         FMHA_UNROLL
         for (int i = 0; i < kBatch; i += kAdjacent) {

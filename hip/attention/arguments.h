@@ -5,28 +5,30 @@
 
 namespace fmha {
 
-// Scratch that the planner fills, to be read instead of a slot that must not be: a row of zeros,
-// then a row in which each word holds a NaN, whatever type it is read as. Kernels for heads of over 256
-// channels read only its first vector.
-constexpr int kFillerRowBytes = 2 * 256;
-constexpr int kFillerBytes = 2 * kFillerRowBytes;
-constexpr uint32_t kNanInAnyType = 0x7FFF7F80;
-constexpr uint32_t kNanPair = 0x7FFF7FFF;  // of either 16-bit type
-
-struct AttentionArguments {
-  PrefillParams params;
-  Schedule schedule;
-  void* filler;
-};
-
 // The most attention kernels that one call may launch.
-constexpr uint32_t kMaxSchedules = 4;
+constexpr uint32_t kMaxSchedules = 3;
 
+// The schedules are in the order of their kernels' launches.
 struct CallArguments {
   PrefillParams params;
   Schedule schedules[kMaxSchedules];
   uint32_t schedule_count;
-  void* filler;
 };
+
+struct AttentionArguments : CallArguments {
+  Schedule schedule;  // this kernel's
+  // If this kernel plans the call, the blocks from this one on do the work of `plan_work`. Otherwise it is 0.
+  uint32_t first_planner_block;
+};
+
+// Enough for each thread to write a few rows if all are padding, up to a full device.
+FMHA_INLINE uint32_t padding_blocks(const PrefillParams& params) {
+  return uint32_t(clamped<int64_t>(int64_t{params.batch.rows} * params.heads / 1024, 1, 256));
+}
+
+// One for each schedule, and those that write the padding rows.
+FMHA_INLINE uint32_t planner_blocks(const CallArguments& call) {
+  return call.schedule_count + padding_blocks(call.params);
+}
 
 }  // namespace fmha

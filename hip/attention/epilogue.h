@@ -26,14 +26,20 @@ FMHA_DEVICE FinishedRow finish_query(const PrefillParams& params, const WorkItem
 }
 
 // Calls `write(channel, column)` for each group of the lane's adjacent channels that lies within the head.
-template <class Traits, class Write>
+template <bool kSkipsTests, class Traits, class Write>
 FMHA_DEVICE void for_each_channel_group(const Warp<Traits>& warp, Write write) {
-  FMHA_UNROLL
-  for (int column = 0; column < MmaOf<Traits>::Output::kColumns; column += MmaOf<Traits>::kAdjacentChannels) {
-    const int channel = warp.first_channel() +
-                        MmaOf<Traits>::channel_of(warp.opaque_if_short_of_registers(warp.lane), column);
-    if (channel < warp.params.out.channels) write(channel, column);
-  }
+  using Mma = MmaOf<Traits>;
+  const auto write_if = [&](auto is_in_head) {
+    FMHA_UNROLL
+    for (int column = 0; column < Mma::Output::kColumns; column += Mma::kAdjacentChannels) {
+      const int channel =
+          warp.first_channel() + Mma::channel_of(warp.opaque_if_short_of_registers(warp.lane), column);
+      if (is_in_head(channel)) write(channel, column);
+    }
+  };
+  // Where one block has the compute unit to itself, nothing hides the branch round each store.
+  if (kSkipsTests && warp.params.out.channels == Traits::kHeadDimV) return write_if([](int) { return true; });
+  write_if([&](int channel) { return channel < warp.params.out.channels; });
 }
 
 // `softmax` has the `total` and the `output_scale` of Softmax.
@@ -59,7 +65,7 @@ FMHA_DEVICE void write_results(const Warp<Traits>& warp, const Schedule& schedul
     if (work.splits > 1) {
       const auto record = partial_record<GlobalAddress>(params, schedule, work, work.split, tile_row);
       if (leads_row) store(record + params.out.channels * 4, bit_cast<Words<2>>(state));
-      for_each_channel_group(warp, [&](int channel, int column) {
+      for_each_channel_group<false>(warp, [&](int channel, int column) {
         Words<kAdjacent> words;
         FMHA_UNROLL
         for (int i = 0; i < kAdjacent; ++i) words.word[i] = bit_cast<uint32_t>(sum_of(column + i));
@@ -67,7 +73,7 @@ FMHA_DEVICE void write_results(const Warp<Traits>& warp, const Schedule& schedul
       });
     } else {
       const FinishedRow finished = finish_query(params, work, tile_row, state, leads_row);
-      for_each_channel_group(warp, [&](int channel, int column) {
+      for_each_channel_group<Traits::kInterleavesMmas>(warp, [&](int channel, int column) {
         Words<kAdjacent / 2> words;
         FMHA_UNROLL
         for (int i = 0; i < kAdjacent; i += 2) {

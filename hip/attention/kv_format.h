@@ -119,6 +119,12 @@ using QueryFormatFor =
     std::conditional_t<!Cache::kMayBeQuantized, Kv16Bit,
                        std::conditional_t<bool(Cache::kDTypes& bit_of(DType::e5m2)), KvAny, Kv16BitOrE4m3>>;
 
+// For a loader that brings q into shared memory as it does the cache.
+template <class Cache>
+struct SameOr16Bit {
+  static constexpr unsigned kDTypes = Cache::kDTypes | Kv16Bit::kDTypes;
+};
+
 // Descales for each page or token go with their key, whatever the encoding. ScoreMod applies K's, and the
 // softmax V's. Those that a whole request shares are applied to the scale and to the result.
 struct KeyDescales {

@@ -13,37 +13,12 @@
 
 #include "arch/arch.h"
 #include "attention/arguments.h"
+#include "attention/filler.h"
 #include "attention/kv_format.h"
+#include "attention/tile_range.h"
 #include "core/paged_kv.h"
 
 namespace fmha {
-
-// The key tiles of one work item, and the keys in them that any of its rows sees.
-struct TileRange {
-  KeyTiles tiles;
-  uint32_t begin, end;
-  VisibleKeys live;
-};
-
-// The work item's split of the tiles that hold `live`.
-FMHA_DEVICE TileRange split_of(VisibleKeys live, const WorkItem& work, uint32_t tile_keys,
-                               KeyRange gap = {}) {
-  const KeyTiles tiles(live, tile_keys, gap);
-  const uint32_t each = tiles.count() / work.splits, spare = tiles.count() % work.splits;
-  const uint32_t begin = work.split * each + smaller(work.split, spare);
-  const uint32_t end = begin + each + (work.split < spare);
-  // The tile after the last is loaded like any other; this makes it cost no traffic.
-  if (end < tiles.count()) live = live.before(tiles.first_key(end));
-  return {tiles, begin, end, live};
-}
-
-// For a kernel that takes no spans or lists.
-template <class Traits>
-FMHA_DEVICE TileRange tile_range(const PrefillParams& params, const WorkItem& work, uint32_t tile_keys) {
-  const int first = query_row(params, work, 0).token, last = query_row(params, work, work.rows - 1).token;
-  return split_of(visible_to_any<Traits::kChunkEdges>(params.window, work.request, first, last), work,
-                  tile_keys);
-}
 
 // One KV head of one request. Use it only if `live` has a key, because otherwise the table may have no entry.
 struct KvSource {
@@ -55,12 +30,12 @@ struct KvSource {
   MaxPageTableIdx max_page_table_idx;
 
   FMHA_DEVICE KvSource(const PrefillParams& params, const WorkItem& work, const TileRange& range,
-                       GlobalAddress filler, MaxPageTableIdx max_page_table_idx)
+                       MaxPageTableIdx max_page_table_idx)
       : params(params),
         table_offset(work.request.table_offset),
         kv_head(work.kv_head),
         live(range.live),
-        zeros(filler),
+        zeros(row_of_zeros()),
         max_page_table_idx(max_page_table_idx) {}
 
   // `own_params` are these params, perhaps reloaded or copied.
@@ -73,6 +48,11 @@ struct KvSource {
   FMHA_DEVICE KvRow<GlobalAddress> row(const KvSlot& slot, const CacheView& view, bool is_live,
                                        int token_shift = 0) const {
     return slot.row<GlobalAddress>(view, kv_head, is_live, token_shift);
+  }
+
+  // For a tile that is both K and V. A dead key must give zeros as V, and a bad page id NaN as K.
+  FMHA_DEVICE GlobalAddress row_or_filler(const KvSlot& slot, const CacheView& view, bool is_live) const {
+    return row(slot, view, is_live).or_else(is_live ? nans() : zeros);
   }
 
   FMHA_DEVICE GlobalAddress nans() const { return zeros + kFillerRowBytes; }

@@ -3,10 +3,11 @@
 #pragma once
 
 #include "attention/score_mod.h"
+#include "attention/tile_range.h"
 
 namespace fmha {
 
-// The steps of a long prefill in which all of a warp's rows see all the keys. One comparison then stands for
+// The steps of a prefill in which all of a warp's rows see all the keys. One comparison then stands for
 // all the tests of Mask and ScoreMod. It may miss such a step among the sinks.
 struct UnmaskedRange {
   uint32_t first, count;
@@ -29,18 +30,23 @@ class Mask {
 
   FMHA_DEVICE explicit Mask(const Warp<Traits>& warp) : warp_(warp), params_(warp.params) {}
 
-  // Where a step is named by its first key. The range is empty if `score_mod` has work in every step.
+  // Where a step is named by its first key. The range is empty if an option has work in every step.
   FMHA_DEVICE UnmaskedRange unmasked_by_first_key(const ScoreMod<Traits>& score_mod) const {
-    static_assert(!Traits::kTakesCustomMask);
+    const bool has_v_descales =
+        Traits::kTakesSlotDescales && !Traits::kInlinesSlotDescales && params_.cache.v_descale.per_slot;
+    const bool is_empty = score_mod.changes_scores() || has_custom_mask() || has_v_descales;
+    // A list's keys are checked one by one, as they are looked up.
+    if (has_key_lists<Traits>(params_)) return {0, is_empty ? 0 : UINT32_MAX};
     const uint32_t first = warp_.seen_by_all.begin, keys = warp_.seen_by_all.end - first;
-    return {first, keys < kStepN || score_mod.changes_scores() ? 0 : keys - kStepN + 1};
+    return {first, keys < kStepN || is_empty ? 0 : keys - kStepN + 1};
   }
 
-  // Where the step of the keys from n * kStepN on is named n - `shift`.
-  FMHA_DEVICE UnmaskedRange unmasked_by_number(int shift, bool is_empty) const {
+  // Where a step is named by its number among `steps`.
+  FMHA_DEVICE UnmaskedRange unmasked_by_number(const KeyTiles& steps, bool is_empty) const {
     static_assert(!Traits::kTakesCustomMask);
     const VisibleKeys& all = warp_.seen_by_all;
-    const int first = ceil_div(all.begin, kStepN) - shift, end = all.end / kStepN - shift;
+    const int first = steps.count_before(ceil_div(all.begin, kStepN)),
+              end = steps.count_before(all.end / kStepN);
     return {uint32_t(first), uint32_t(is_empty ? 0 : larger(end - first, 0))};
   }
 
@@ -77,25 +83,40 @@ class Mask {
       for (int row = 0; row < kRows; ++row)
         keep_if(scores, row, [&](int column) { return bits.of_row[row] >> column & 1; });
     }
-    if (FMHA_RARELY(!warp_.seen_by_all.covers(first_key, kStepN))) apply_window(scores, first_key);
+    if (FMHA_RARELY(!warp_.seen_by_all.covers(first_key, kStepN))) {
+      if (FMHA_RARELY(warp_.spans.exist())) {
+        apply_window_and_spans(scores, warp_.work(),
+                               ConsecutiveKeys<Traits>(first_key, isa::opaque(warp_.lane)));
+      } else {
+        apply_window(scores, first_key);
+      }
+    }
   }
 
-  // `span_of(row)` gives the span of each of the lane's rows.
-  template <class SpanOf>
-  FMHA_DEVICE void apply(Scores& scores, const WorkItem& work, const GatheredKeys<Traits>& keys,
-                         SpanOf span_of) const {
-    FMHA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      if (has_custom_mask()) {
+  // For a step whose keys may be any. `keys[column]` gives them.
+  template <class Keys>
+  FMHA_DEVICE void apply(Scores& scores, const WorkItem& work, const Keys& keys) const {
+    if (has_custom_mask()) {
+      FMHA_UNROLL
+      for (int row = 0; row < kRows; ++row) {
         const CustomMaskRow is_visible(isa::reloaded(params_), work.request, warp_.query_of(work, row).token);
-        keep_if(scores, row, [&](int column) { return is_visible(keys[column]); });
+        update_row(scores, row, [&](float score, int column) {
+          return pinned(is_visible(keys[column]) ? score : -kInfinity);
+        });
       }
-      const VisibleKeys window = window_of(work, row);
-      const KeyRange span = span_of(row);
-      update_row(scores, row, [&](float score, int column) {
-        const bool is_visible = window.contains(keys[column]) | span.contains(keys[column]);
-        return pinned(is_visible ? score : -kInfinity);
-      });
+    }
+    apply_window_and_spans(scores, work, keys);
+  }
+
+  // For a step of a list whose keys have been checked against the window already.
+  template <class IsListed>
+  static FMHA_DEVICE void keep_listed(Scores& scores, IsListed is_listed) {
+    FMHA_UNROLL
+    for (int column = 0; column < Scores::kColumns; ++column) {
+      const bool keeps = is_listed(column);
+      FMHA_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        scores.set(row, column, keeps ? scores.get(row, column) : -kInfinity);
     }
   }
 
@@ -133,6 +154,21 @@ class Mask {
   FMHA_DEVICE VisibleKeys window_of(const WorkItem& work, int row) const {
     const int token = warp_.query_of(work, row).token;
     return visible_to_any<Traits::kChunkEdges>(isa::reloaded(params_).window, work.request, token, token);
+  }
+
+  template <class Keys>
+  FMHA_DEVICE void apply_window_and_spans(Scores& scores, const WorkItem& work, const Keys& keys) const {
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const VisibleKeys window = window_of(work, row);
+      const KeyRange span = warp_.spans.of_row(warp_.tile_row(row) - warp_.first_row);
+      update_row(scores, row, [&](float score, int column) {
+        const uint32_t key = keys[column];
+        const bool is_visible = window.contains(key) | span.contains(key);
+        const float masked = is_visible ? score : -kInfinity;
+        return Traits::kTakesKeyLists ? pinned(masked) : masked;  // beside gathered keys, registers are short
+      });
+    }
   }
 
   // A step seldom lies at more than one edge, and each edge costs a comparison and a selection per score.

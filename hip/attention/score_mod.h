@@ -2,6 +2,8 @@
 //
 // Most calls have only a positive scale, which the softmax applies for free in its exponent. So this leaves
 // out one positive factor, `softmax_scale`, and in those calls it does nothing.
+//
+// Any other change lies behind a branch, unless it is one of the kernel's kInlinedFeatures.
 #pragma once
 
 #include "attention/step_keys.h"
@@ -30,15 +32,23 @@ class ScoreMod {
     const int request = work.request.index, head = work.kv_head;
     scale_ = params_.softmax_scale * params_.q_descale.of_request<GlobalAddress>(request, head) *
              params_.cache.k_descale.of_request<GlobalAddress>(request, head);
+    // An inlined ALiBi has its distances in 32 bits.
+    const int64_t first = work.request.first_position;
+    has_extreme_positions_ = Traits::kInlinesAlibi && (first < 0 || first + work.request.q_len > INT32_MAX);
   }
 
   // In base 2.
-  FMHA_DEVICE float softmax_scale() const { return (changes_scores() ? 1.0f : scale_) * kLog2e; }
+  FMHA_DEVICE float softmax_scale() const {
+    if constexpr (Traits::kInlinesSoftCap) return 2 * kLog2e * params_.soft_cap;
+    return (changes_scores() ? 1.0f : scale_) * kLog2e;
+  }
 
   // The softmax's scale must keep the scores' order and the mask's -inf, which zero and negative scales do
   // not, and have a reciprocal. Under `batch_invariant`, slopes of 0 and descales of 1 must round as none do.
   FMHA_DEVICE bool changes_scores() const {
-    return !((scale_ > 0x1p-64f) & (scale_ < 0x1p64f)) | has_key_descales() | has_soft_cap() | has_alibi() |
+    if constexpr (Traits::kInlinesSoftCap) return false;
+    return !((scale_ > 0x1p-64f) & (scale_ < 0x1p64f)) | has_key_descales() | has_soft_cap() |
+           (Traits::kInlinesAlibi ? has_extreme_positions_ : has_alibi()) |
            (Traits::kTakesBatchInvariant && params_.batch_invariant);
   }
 
@@ -74,7 +84,7 @@ class ScoreMod {
   // These two are `apply` for a loop that gathers its keys, and so learns them only where it must.
 
   FMHA_DEVICE void scale_and_cap(Scores& scores, float k_descale) const {
-    scale(scores, scale_);
+    multiply(scores, scale_);
     if (has_key_descales()) scale_by_key<Traits>(scores, k_descale, warp_.lane);
     if (has_soft_cap()) cap(scores);
   }
@@ -92,14 +102,17 @@ class ScoreMod {
     }
   }
 
+  // All of the scale, whether or not the softmax applies it.
+  FMHA_DEVICE float scale() const { return scale_; }
+
  private:
   FMHA_DEVICE bool has_key_descales() const {
-    return Traits::kTakesSlotDescales && params_.cache.k_descale.per_slot;
+    return Traits::kTakesSlotDescales && !Traits::kInlinesSlotDescales && params_.cache.k_descale.per_slot;
   }
   FMHA_DEVICE bool has_soft_cap() const { return Traits::kTakesSoftCap && params_.soft_cap > 0; }
 
   // Unfused, so that a key's bits do not depend on whether a mask comes between this and the next sum.
-  static FMHA_DEVICE void scale(Scores& scores, float factor) {
+  static FMHA_DEVICE void multiply(Scores& scores, float factor) {
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       update_row(scores, row, [&](float score, int) { return isa::multiply_unfused(score, factor); });
@@ -118,6 +131,7 @@ class ScoreMod {
   const Warp<Traits>& warp_;
   const PrefillParams& params_;
   float scale_;
+  bool has_extreme_positions_;
 };
 
 }  // namespace fmha

@@ -143,6 +143,21 @@ class Softmax {
   FMHA_DEVICE float row_max(int row) const { return rows_[row].max; }
   FMHA_DEVICE void add_to_sum(int row, float probabilities) { rows_[row].sum += probabilities; }
 
+  // For a warp that multiplies another's probabilities: it takes over that one's state after each step.
+  FMHA_DEVICE SoftmaxState state(int row) const { return rows_[row]; }
+  FMHA_DEVICE void follow(int row, SoftmaxState state, Rescale& rescale) {
+    const bool rises = state.max != rows_[row].max;
+    rescale.needed |= rises;
+    rescale.factor[row] = rises ? isa::exp2(rows_[row].max - state.max) : 1.0f;
+    rows_[row] = state;
+  }
+
+  // As if every logit so far had been larger by `constant`.
+  FMHA_DEVICE void add_to_logits(float constant) {
+    FMHA_UNROLL
+    for (SoftmaxState& row : rows_) row.max += constant;
+  }
+
   // Makes every row's result NaN.
   FMHA_DEVICE void poison() {
     FMHA_UNROLL
@@ -150,15 +165,18 @@ class Softmax {
   }
 
   // V's descales for each slot go into the probabilities, since V times its descale need not fit 16 bits.
-  // Lane l passes that of the step's key l % 32.
-  FMHA_DEVICE void apply_v_descales(Scores& probabilities, const PrefillParams& params, float own_descale,
+  // `descales` are as `scale_by_key` takes them.
+  template <class Descales>
+  FMHA_DEVICE void apply_v_descales(Scores& probabilities, const PrefillParams& params, Descales descales,
                                     uint32_t lane, Rescale& rescale) {
     // In fp16 this keeps more bits of small probabilities. Under `batch_invariant`, descales of 1 must round
     // as none do.
-    const bool is_forced = kScalesOutput && Traits::kTakesBatchInvariant && params.batch_invariant;
+    const bool is_forced = Traits::kInlinesSlotDescales ||
+                           (kScalesOutput && Traits::kTakesBatchInvariant && params.batch_invariant);
     if (!Traits::kTakesSlotDescales || !(params.cache.v_descale.per_slot | is_forced)) return;
     // Rounding to bf16 in software can lose any other NaN.
-    scale_by_key<Traits>(probabilities, own_descale == own_descale ? own_descale : quiet_nan(), lane);
+    if constexpr (std::is_same_v<Descales, float>) descales = descales == descales ? descales : quiet_nan();
+    scale_by_key<Traits>(probabilities, descales, lane);
     if constexpr (kScalesOutput) fit_to_fp16(probabilities, lane, rescale);
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row)

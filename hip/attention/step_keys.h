@@ -29,28 +29,28 @@ class ConsecutiveKeys {
   uint32_t first_key_, lane_;
 };
 
-// Any keys in any order. Each comes from the lane that looked it up.
+// Any keys in any order. Each comes from the lane that looked it up, at each use, since there are no
+// registers to keep them in. So all lanes must ask together.
 template <class Traits>
 class GatheredKeys {
   using Mma = MmaOf<Traits>;
 
  public:
   // Lane l passes key l % kBlockN of the tile.
-  FMHA_DEVICE GatheredKeys(uint32_t own_key, int step, uint32_t lane) {
-    const int first_lane = step * Traits::kStepN + Mma::key_of(isa::opaque(lane), 0);
-    FMHA_UNROLL
-    for (int column = 0; column < Mma::Scores::kColumns; ++column)
-      keys_[column] = shuffle_word(own_key, first_lane + Mma::key_of(0, column));
+  FMHA_DEVICE GatheredKeys(uint32_t own_key, int step, uint32_t lane)
+      : own_key_(own_key), first_lane_(step * Traits::kStepN + Mma::key_of(isa::opaque(lane), 0)) {}
+
+  FMHA_DEVICE uint32_t operator[](int column) const {
+    return shuffle_word(own_key_, isa::opaque(first_lane_) + Mma::key_of(0, column));
   }
 
-  FMHA_DEVICE uint32_t operator[](int column) const { return keys_[column]; }
-
   FMHA_DEVICE auto distances_from(int64_t position) const {
-    return [this, position](int column) { return pinned(float(position - keys_[column])); };
+    return [this, position](int column) { return pinned(float(position - (*this)[column])); };
   }
 
  private:
-  uint32_t keys_[Mma::Scores::kColumns];
+  uint32_t own_key_;
+  int first_lane_;
 };
 
 }  // namespace fmha

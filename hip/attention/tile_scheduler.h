@@ -1,5 +1,5 @@
-// The tile scheduler: which block does which work. Lengths live on the device, so a small kernel plans there,
-// and the host only bounds the result.
+// The tile scheduler: which block does which work. Lengths live on the device, so the plan is made there
+// (planner.h), and the host only bounds the result.
 //
 // The heads of a GQA group are packed into a request's rows: packed row r is token r / group. A
 // work item is one tile of packed rows and one split of the keys that it sees, for each KV head.
@@ -18,65 +18,75 @@ struct alignas(8) ScheduleEntry {
 // kernels use that copy, so all their threads agree with the plan whatever becomes of the index tensors.
 constexpr int64_t kScheduleRecordBytes = sizeof(ScheduleEntry) + sizeof(Request);
 
-// A Request moves in these. The emulator tells by this type which request a block serves.
-struct alignas(8) RequestPiece {
-  uint32_t word[2];
-};
-
 // The work of one attention kernel.
 struct Schedule {
-  void* entries;                // [requests + 1] records of kScheduleRecordBytes
-  void* partials;               // [partial_tiles, KV heads, partial_rows] records of `partial_bytes`
+  void* entries;   // [requests + 1] records of kScheduleRecordBytes; null if no later launch needs them
+  void* partials;  // [partial_tiles, KV heads, partial_rows] records of `partial_bytes`
   uint32_t min_rows, max_rows;  // the requests that it takes, by packed rows
   uint32_t tile_rows, partial_rows;
   uint32_t partial_tiles, max_splits, min_split_keys;
 };
 
+// A schedule's entries, in its records or in a block's shared memory.
+template <class Address, int kPitch>
+struct ScheduleEntries {
+  Address first;
+
+  FMHA_DEVICE Address of(int request) const { return first + request * kPitch; }
+};
+
 template <class Address>
-FMHA_DEVICE Address entry_address(const Schedule& schedule, int request) {
-  return Address(schedule.entries) + request * kScheduleRecordBytes;
+FMHA_DEVICE ScheduleEntries<Address, kScheduleRecordBytes> records_of(const Schedule& schedule) {
+  return {Address(schedule.entries)};
+}
+
+template <class Address>
+FMHA_DEVICE Address request_address(const Schedule& schedule, int request) {
+  return records_of<Address>(schedule).of(request) + sizeof(ScheduleEntry);
 }
 
 // How many items the persistent blocks have claimed. It lies in the last record, which has no Request.
 template <class Address>
 FMHA_DEVICE Address item_counter(const PrefillParams& params, const Schedule& schedule) {
-  return entry_address<Address>(schedule, params.batch.requests) + sizeof(ScheduleEntry);
+  return request_address<Address>(schedule, params.batch.requests);
 }
+
+// A Request moves 8 bytes at a time. The emulator tells by this type which request a thread serves.
+struct alignas(8) RequestStart {
+  int32_t index, first_row;
+};
 
 namespace detail {
 
 struct RequestPieces {
-  static constexpr int kCount = sizeof(Request) / sizeof(RequestPiece);
-  RequestPiece piece[kCount];
-
-  static FMHA_INLINE int offset(int i) { return sizeof(ScheduleEntry) + i * sizeof(RequestPiece); }
+  static constexpr int kOthers = sizeof(Request) / 8 - 1;
+  RequestStart start;
+  Words<2> others[kOthers];
 };
 
 }  // namespace detail
 
 template <class Address>
-FMHA_DEVICE void keep_request(const Schedule& schedule, const Request& request) {
+FMHA_DEVICE void store_request(Address address, const Request& request) {
   const auto pieces = bit_cast<detail::RequestPieces>(request);
+  store(address, pieces.start);
   FMHA_UNROLL
-  for (int i = 0; i < pieces.kCount; ++i) {
-    store(entry_address<Address>(schedule, request.index) + pieces.offset(i), pieces.piece[i]);
-  }
+  for (int i = 0; i < pieces.kOthers; ++i) store(address + 8 * (i + 1), pieces.others[i]);
 }
 
 template <class Address>
-FMHA_DEVICE Request kept_request(const Schedule& schedule, int index) {
+FMHA_DEVICE Request load_request(Address address) {
   detail::RequestPieces pieces;
+  pieces.start = load<RequestStart>(address);
   FMHA_UNROLL
-  for (int i = 0; i < pieces.kCount; ++i) {
-    pieces.piece[i] = load<RequestPiece>(entry_address<Address>(schedule, index) + pieces.offset(i));
-  }
+  for (int i = 0; i < pieces.kOthers; ++i) pieces.others[i] = load<Words<2>>(address + 8 * (i + 1));
   return bit_cast<Request>(pieces);
 }
 
 // A record is a row's unnormalised output in fp32, then its SoftmaxState, padded to 16 bytes.
 FMHA_INLINE int64_t partial_bytes(int channels) { return channels * 4 + 16; }
 
-struct RequestLoad {
+struct alignas(8) RequestLoad {
   uint32_t tiles, keys;
 };
 
@@ -130,12 +140,10 @@ enum class Numbering { items, partial_tiles };
 
 // The KV head varies fastest: an AMD GPU gives blocks to its eight chiplets (XCDs) in turn, so those that
 // share K and V then share a cache. Returns false for the blocks that the host's bound added.
-template <class Address, Numbering kNumbering>
-FMHA_DEVICE bool find_work(const PrefillParams& params, const Schedule& schedule, uint32_t block,
-                           WorkItem& work) {
-  const auto entry = [&](int request) {
-    return load<ScheduleEntry>(entry_address<Address>(schedule, request));
-  };
+template <Numbering kNumbering, class Entries, class RequestOf>
+FMHA_DEVICE bool find_work(const PrefillParams& params, const Schedule& schedule, Entries entries,
+                           RequestOf request_of, uint32_t block, WorkItem& work) {
+  const auto entry = [&](int request) { return load<ScheduleEntry>(entries.of(request)); };
   const auto first = [&](int request) {
     return kNumbering == Numbering::items ? entry(request).first_item : entry(request).first_partial;
   };
@@ -149,18 +157,29 @@ FMHA_DEVICE bool find_work(const PrefillParams& params, const Schedule& schedule
     high = before ? middle : high;
   }
 
-  work.request = kept_request<Address>(schedule, low);
+  work.request = request_of(low);
   const uint32_t rows = packed_rows(params, work.request);
   const uint32_t tiles = ceil_div(rows, schedule.tile_rows);
-  const uint32_t local = number - first(low);
+  const uint32_t local = number - first(low), count = first(high) - first(low);
+  // A request that was read a second time may no longer be the one that was planned.
+  if (tiles == 0) return false;
+  work.splits = entry(high).first_partial > entry(low).first_partial ? count / tiles : 1;
+  if (work.splits * tiles != count) return false;
   work.kv_head = block % params.cache.heads;
-  work.splits = (first(high) - first(low)) / tiles;
   work.split = local % work.splits;
   work.first_partial = entry(low).first_partial + local - work.split;
   // Later rows see more keys under a causal mask, so they start first.
   work.first_row = (tiles - 1 - local / work.splits) * schedule.tile_rows;
   work.rows = smaller(rows - work.first_row, schedule.tile_rows);
   return true;
+}
+
+// The same, in a schedule that an earlier launch has written.
+template <class Address, Numbering kNumbering>
+FMHA_DEVICE bool find_work(const PrefillParams& params, const Schedule& schedule, uint32_t block,
+                           WorkItem& work) {
+  const auto request_of = [&](int index) { return load_request(request_address<Address>(schedule, index)); };
+  return find_work<kNumbering>(params, schedule, records_of<Address>(schedule), request_of, block, work);
 }
 
 struct QueryRow {

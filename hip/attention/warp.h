@@ -1,8 +1,7 @@
 // Which rows of a work item a warp computes, and small helpers for its fragments.
 #pragma once
 
-#include "arch/arch.h"
-#include "attention/tile_scheduler.h"
+#include "attention/row_spans.h"
 
 namespace fmha {
 
@@ -13,11 +12,12 @@ class Warp {
   uint32_t lane, first_row;
   int n_split;  // which of the kWarpsN warps that share out these rows' keys it is
   VisibleKeys seen_by_any, seen_by_all;
+  RowSpans<Traits> spans;
 
   FMHA_DEVICE Warp(const PrefillParams& params, const WorkItem& work)
       : params(params),
         lane(uint32_t(isa::thread_index()) % Traits::kWarpSize),
-        first_row(index() / (Traits::kWarpsN * Traits::kWarpsD) * Traits::kWarpM),
+        first_row(m_split() * Traits::kWarpM),
         n_split(Traits::kWarpsN > 1 ? index() % Traits::kWarpsN : 0) {
     const int first = query_row(params, work, first_row).token;
     const int last = query_row(params, work, first_row + Traits::kWarpM - 1).token;
@@ -25,6 +25,10 @@ class Warp {
                       ? visible_to_any<Traits::kChunkEdges>(params.window, work.request, first, last)
                       : VisibleKeys{};
     seen_by_all = visible_to_all<Traits::kChunkEdges>(params.window, work.request, first, last);
+    if constexpr (Traits::kTakesKeySpans) {
+      if (FMHA_RARELY(params.key_spans.firsts.present))
+        spans.read(isa::reloaded(params), work, first_row, lane, seen_by_any, seen_by_all);
+    }
 
     const auto words = bit_cast<WorkWords>(work);
     FMHA_UNROLL
@@ -49,6 +53,12 @@ class Warp {
     return query_row(params, work, tile_row(row));
   }
 
+  // For a key of the block's list. All rows are then of one token, and all lanes must ask together.
+  FMHA_DEVICE bool sees_listed(uint32_t key) const {
+    const bool in_span = spans.exist() && spans.of_row(0).contains(key);
+    return seen_by_all.contains(key) | in_span;
+  }
+
   // Whether to load a step's ALiBi slopes and custom mask before the next tile's loads start. Where loads
   // return in order, to wait for later ones would be to wait for that whole tile. Elsewhere it would only
   // cost registers.
@@ -61,9 +71,11 @@ class Warp {
 
   // Which of the kWarpsD warps that share out these rows' channels it is, and where its output begins.
   static FMHA_DEVICE int d_split() {
+    if constexpr (Traits::kUsesWgmma && Traits::kWarpsD > 1)
+      return uint32_t(isa::thread_index()) / (Traits::kWarpsM * Traits::kWarpSize);  // its warpgroup
     return uint32_t(opaque_if_short_of_registers(isa::thread_index())) / Traits::kWarpSize % Traits::kWarpsD;
   }
-  static FMHA_DEVICE int first_channel() { return d_split() * (Traits::kHeadDimV / Traits::kWarpsD); }
+  static FMHA_DEVICE int first_channel() { return d_split() * Traits::kWarpHeadDimV; }
 
   // A split-D kernel that always dequantizes has no register to hold what follows from `value` through the
   // loop, if its compiler keeps the MMAs' results in AGPRs.
@@ -75,6 +87,13 @@ class Warp {
 
  private:
   static FMHA_DEVICE uint32_t index() { return isa::uniform(isa::thread_index() / Traits::kWarpSize); }
+
+  // Which of the kWarpsM groups of rows it has. The warps of a warpgroup must have adjacent ones.
+  static FMHA_DEVICE uint32_t m_split() {
+    if constexpr (Traits::kWarpsM == 1) return 0;
+    if constexpr (Traits::kUsesWgmma && Traits::kWarpsD > 1) return index() % Traits::kWarpsM;
+    return index() / (Traits::kWarpsN * Traits::kWarpsD);
+  }
 
   static constexpr uint32_t kWorkWords = sizeof(WorkItem) / 4;
   static_assert(kWorkWords <= Traits::kWarpSize);
@@ -94,21 +113,20 @@ FMHA_DEVICE void update_row(Fragment& fragment, int row, Change change) {
   }
 }
 
-// Returns `value`, computed here and now. The compiler would otherwise put it off, and hold its operands.
-FMHA_DEVICE float pinned(float value) { return bit_cast<float>(isa::opaque(bit_cast<int>(value))); }
-
-FMHA_DEVICE uint32_t shuffle_word(uint32_t word, int source_lane) {
-  return bit_cast<uint32_t>(isa::shuffle(bit_cast<float>(word), source_lane));
-}
-
-// Multiplies each column of scores by its key's factor. Lane l passes that of the step's key l % 32.
-template <class Traits>
-FMHA_DEVICE void scale_by_key(typename MmaOf<Traits>::Scores& scores, float own_factor, uint32_t lane) {
+// Multiplies each column of scores by its key's factor. Either lane l passes that of the step's key l %
+// kStepN, or `factors` is a function of the column.
+template <class Traits, class Factors>
+FMHA_DEVICE void scale_by_key(typename MmaOf<Traits>::Scores& scores, Factors factors, uint32_t lane) {
   using Mma = MmaOf<Traits>;
   const int first_key = isa::opaque(Mma::key_of(lane, 0));  // or each column's would hold a register
   FMHA_UNROLL
   for (int column = 0; column < Mma::Scores::kColumns; ++column) {
-    const float factor = isa::shuffle(own_factor, first_key + Mma::key_of(0, column));
+    float factor;
+    if constexpr (std::is_same_v<Factors, float>) {
+      factor = isa::shuffle(factors, first_key + Mma::key_of(0, column));
+    } else {
+      factor = factors(column);
+    }
     FMHA_UNROLL
     for (int row = 0; row < Mma::Scores::kRows; ++row)
       scores.set(row, column, scores.get(row, column) * factor);

@@ -24,21 +24,12 @@ constexpr int kFirstEntryCounter = __COUNTER__ + 1;
   }
 
 // As `name_fp16` and `name_bf16`.
-#define FMHA_16_BIT_KERNELS(name, ...)             \
-  FMHA_KERNEL(name##_fp16, f16, f16, __VA_ARGS__); \
-  FMHA_KERNEL(name##_bf16, bf16, bf16, __VA_ARGS__)
+#define FMHA_16_BIT_KERNELS(name, ...)        \
+  FMHA_KERNEL(name##_fp16, f16, __VA_ARGS__); \
+  FMHA_KERNEL(name##_bf16, bf16, __VA_ARGS__)
 
-// The same for MMAs in FP8. The names then give the output's type.
-#define FMHA_FP8_KERNELS(name, type, ...)           \
-  FMHA_KERNEL(name##_fp16, type, f16, __VA_ARGS__); \
-  FMHA_KERNEL(name##_bf16, type, bf16, __VA_ARGS__)
-
-// The entries that end every target's list. The generic ones take any call that the others have left.
-#define FMHA_MLA_AND_GENERIC_KERNELS(prefix, Arch)                                    \
-  FMHA_16_BIT_KERNELS(prefix##_generic_d128, GenericConfig<Arch, 128>);               \
-  FMHA_16_BIT_KERNELS(prefix##_generic_d256, GenericConfig<Arch, 256>);               \
-  FMHA_16_BIT_KERNELS(prefix##_mla_decode_d576, MlaDecodeConfig<Arch>);               \
-  FMHA_16_BIT_KERNELS(prefix##_mla_decode_fp8_d576, MlaDecodeConfig<Arch, KvAnyFp8>); \
-  FMHA_16_BIT_KERNELS(prefix##_mla_d576, MlaConfig<Arch>);                            \
-  FMHA_16_BIT_KERNELS(prefix##_mla_fp8_d576, MlaConfig<Arch, KvAnyFp8>);              \
+// The entries that end every target's list. They take any call that the others have left.
+#define FMHA_GENERIC_KERNELS(prefix, Arch)                              \
+  FMHA_16_BIT_KERNELS(prefix##_generic_d128, GenericConfig<Arch, 128>); \
+  FMHA_16_BIT_KERNELS(prefix##_generic_d256, GenericConfig<Arch, 256>); \
   FMHA_16_BIT_KERNELS(prefix##_generic_d576, GenericConfig<Arch, 576, 512>)

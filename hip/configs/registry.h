@@ -18,14 +18,14 @@ namespace fmha {
 struct KernelInfo {
   const char* name;
   Target architecture;
-  bool uses_wgmma, needs_optional_fp8_mma;
+  bool uses_wgmma;
   DType output_type;
   unsigned query_dtypes, cache_dtypes;  // a bit for each
-  int head_dim, head_dim_v;
+  int head_dim, head_dim_v, min_head_dim;
   uint32_t min_rows, max_rows;
   unsigned features, required_features;
   int block_m, block_n, blocks_per_sm, smem_bytes;
-  bool persistent;
+  bool persistent, plans_call;
 };
 
 template <class Shape>
@@ -33,12 +33,12 @@ constexpr KernelInfo kernel_info() {
   return {Shape::kName,
           Shape::Arch::kTarget,
           Shape::kUsesWgmma,
-          Shape::kNeedsOptionalFp8Mma,
-          Shape::kOutputType,
+          Shape::kType,
           Shape::QueryFormat::kDTypes,
           Shape::CacheFormat::kDTypes,
           Shape::kHeadDim,
           Shape::kHeadDimV,
+          Shape::kMinHeadDim,
           Shape::kMinRows,
           Shape::kMaxRows,
           Shape::kFeatures,
@@ -47,7 +47,8 @@ constexpr KernelInfo kernel_info() {
           Shape::kBlockN * Shape::kWarpsN,
           Shape::kBlocksPerSm,
           Shape::kSmemBytes,
-          Shape::kPersistent};
+          Shape::kPersistent,
+          Shape::kPlansCall};
 }
 
 template <int kIndex>

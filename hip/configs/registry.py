@@ -24,16 +24,18 @@ _FIELDS = {
     "name": "S::kName",
     "family": "S::kFamily",
     "arguments": "E::kArguments",
-    "output_dtype": "int(S::kOutputType)",
+    "output_dtype": "int(S::kType)",
     "cache_dtypes": "S::CacheFormat::kDTypes",
     "cache_bits": "S::CacheFormat::kBits",
     "features": "features(S::kFeatures)",
     "targets": "targets(S::Arch::kTarget)",
     "head_dim": "S::kHeadDim",
     "head_dim_v": "S::kHeadDimV",
+    "warp_head_dim": "S::kWarpHeadDim",
     "min_rows": "S::kMinRows",
     "max_rows": "S::kMaxRows",
     "block_m": "S::kBlockM",
+    "warp_m": "S::kWarpM",
     "block_n": "S::kBlockN",
     "step_n": "S::kStepN",
     "blocks_per_sm": "S::kBlocksPerSm",
@@ -41,7 +43,6 @@ _FIELDS = {
     "smem_bytes": "S::kSmemBytes",
     "uses_wgmma": "S::kUsesWgmma",
     "speculates_softmax": "S::kSpeculatesSoftmax",
-    "needs_optional_fp8_mma": "S::kNeedsOptionalFp8Mma",
 }
 
 _LISTER = r"""
@@ -92,9 +93,11 @@ class KernelConfig(NamedTuple):
     targets: list[str]
     head_dim: int
     head_dim_v: int
+    warp_head_dim: int
     min_rows: int
     max_rows: int
     block_m: int
+    warp_m: int
     block_n: int
     step_n: int
     blocks_per_sm: int
@@ -102,7 +105,6 @@ class KernelConfig(NamedTuple):
     smem_bytes: int
     uses_wgmma: bool
     speculates_softmax: bool
-    needs_optional_fp8_mma: bool
 
     @property
     def decodes(self) -> bool:
@@ -110,7 +112,7 @@ class KernelConfig(NamedTuple):
 
     @property
     def is_split_d(self) -> bool:
-        return self.family in ("mla_sparse", "generic")
+        return self.family in ("mla_sparse", "mla_cdna", "generic")
 
     @property
     def streams(self) -> bool:
@@ -120,8 +122,6 @@ class KernelConfig(NamedTuple):
     def runs_on(self, target: str) -> bool:
         """`target` is as a build names it, such as gfx942:xnack-, sm_120 or compute_90a."""
         family = target.partition(":")[0].replace("compute_", "sm_")
-        if self.needs_optional_fp8_mma:
-            return family.startswith(("sm_89", "sm_12"))  # only these have an FP8 mma.sync
         return (family if family.startswith("gfx") or family == "sm_90a" else "sm_80") in self.targets
 
     def instance(self) -> str:

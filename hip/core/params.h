@@ -79,7 +79,7 @@ struct PrefillParams {
   const void* custom_mask;              // present if batch.mask_indptr is
   int64_t custom_mask_stride;
   int32_t num_splits;  // 1 if `batch_invariant`
-  bool batch_invariant, fp8_matmul;
+  bool batch_invariant;
   int64_t max_seqlen_q_hint, max_seqlen_k_hint;  // 0 if unknown; may be wrong
   KeySpansView key_spans;
   KeyListsView key_lists;

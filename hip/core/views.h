@@ -106,9 +106,14 @@ struct DescaleView {
 
   // Only a `batch_invariant` call needs to name the request.
   template <class Address>
+  FMHA_DEVICE Address slot_address(int64_t page, int64_t token, int64_t head, int64_t request = 0) const {
+    return Address(data) +
+           (page * page_stride + token * token_stride + head * head_stride + request * request_stride);
+  }
+
+  template <class Address>
   FMHA_DEVICE float of_slot(int64_t page, int64_t token, int64_t head, int64_t request = 0) const {
-    return load<float>(Address(data) + (page * page_stride + token * token_stride + head * head_stride +
-                                        request * request_stride));
+    return load<float>(slot_address<Address>(page, token, head, request));
   }
 };
 

@@ -131,6 +131,13 @@ class KeyTiles {
 
   FMHA_INLINE uint32_t count() const { return count_; }
 
+  // The inverse of `first_key`: how many of the tiles lie before key `index` * tile_keys. It may pass
+  // `count`.
+  FMHA_INLINE uint32_t count_before(uint32_t index) const {
+    return index - (clamped(index, sink_tiles_, sink_tiles_ + skipped_) - sink_tiles_) -
+           (clamped(index, gap_first_, gap_first_ + gap_tiles_) - gap_first_);
+  }
+
   FMHA_INLINE uint32_t first_key(uint32_t tile) const {
     const uint32_t index = tile < sink_tiles_ ? tile : tile + skipped_;
     return (index < gap_first_ ? index : index + gap_tiles_) * tile_keys_;

@@ -16,10 +16,17 @@ struct KernelPlan {
 struct CallPlan {
   std::vector<KernelPlan> attention;  // in the order of their launches
   uint32_t combine_blocks = 0;
+  bool launches_planner = true;  // unless the first attention kernel plans the call
+
+  // Whether a later launch reads the schedule of that attention kernel.
+  bool needs_records(size_t index) const {
+    return launches_planner || index > 0 || attention[index].schedule.partial_tiles > 0;
+  }
 
   // As in the kernels' symbols.
   std::vector<const char*> kernel_names() const {
-    std::vector<const char*> names{"plan_work"};
+    std::vector<const char*> names;
+    if (launches_planner) names.push_back("plan_work");
     for (const KernelPlan& each : attention) names.push_back(each.kernel->name);
     if (combine_blocks > 0) names.push_back("combine_splits");
     return names;
@@ -128,6 +135,8 @@ inline CallPlan plan_call(const PrefillParams& params, const Device& device) {
   }
   if (plan.attention.size() > kMaxSchedules)
     throw std::runtime_error("fmha: the call needs too many kernels");
+  plan.launches_planner = plan.attention.empty() || !plan.attention[0].kernel->plans_call ||
+                          params.batch.requests > kMostRequestsPlannedInBlock;
   return plan;
 }
 

@@ -15,7 +15,6 @@ struct Device {
   std::optional<Target> target;  // absent if this build has no kernels that run on it
   int compute_units;
   int shared_bytes_per_sm;
-  bool has_fp8_mma_sync = false;
   bool allows_wgmma = true;  // FMHA_WGMMA=0 clears it
 
   bool uses_wgmma() const { return target == Target::sm_90a && allows_wgmma; }

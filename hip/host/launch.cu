@@ -59,27 +59,33 @@ bool is_capturing(Stream stream) { return runtime::is_capturing(stream); }
 
 void launch(const PrefillParams& params, const Device& device, Stream stream, const Allocate& allocate) {
   const CallPlan plan = plan_call(params, device);
-  const int64_t entries_bytes = (params.batch.requests + 1) * kScheduleRecordBytes;
-  int64_t partials_bytes = 0;
-  for (const KernelPlan& each : plan.attention) partials_bytes += each.partials_bytes;
+  const int64_t records_bytes = (params.batch.requests + 1) * kScheduleRecordBytes;
+  int64_t partials_bytes = 0, bytes = 0;
+  for (size_t i = 0; i < plan.attention.size(); ++i) {
+    partials_bytes += plan.attention[i].partials_bytes;
+    bytes += plan.attention[i].partials_bytes + (plan.needs_records(i) ? records_bytes : 0);
+  }
 
-  // One allocation holds the filler, the partial results and, since they need least alignment, the entries.
-  char* const filler =
-      static_cast<char*>(allocate(kFillerBytes + partials_bytes + plan.attention.size() * entries_bytes));
-  char *partials = filler + kFillerBytes, *entries = partials + partials_bytes;
-  CallArguments call{params, {}, 0, filler};
+  // One allocation holds the partial results and then, since they need less alignment, the records.
+  char* partials = bytes > 0 ? static_cast<char*>(allocate(bytes)) : nullptr;
+  char* records = partials + partials_bytes;
+  CallArguments call{params, {}, uint32_t(plan.attention.size())};
   AttentionLauncher launch_attention[kMaxSchedules];
-  for (const KernelPlan& each : plan.attention) {
-    launch_attention[call.schedule_count] = launcher_of(*each.kernel);
-    Schedule& schedule = call.schedules[call.schedule_count++] = each.schedule;
-    schedule.entries = std::exchange(entries, entries + entries_bytes);
+  for (uint32_t i = 0; i < call.schedule_count; ++i) {
+    const KernelPlan& each = plan.attention[i];
+    launch_attention[i] = launcher_of(*each.kernel);
+    Schedule& schedule = call.schedules[i] = each.schedule;
+    if (plan.needs_records(i)) schedule.entries = std::exchange(records, records + records_bytes);
     if (schedule.partial_tiles > 0)
       schedule.partials = std::exchange(partials, partials + each.partials_bytes);
   }
 
-  launch_blocks<plan_work>(call.schedule_count + plan_work::padding_blocks(params), call, stream);
+  if (plan.launches_planner) launch_blocks<plan_work>(planner_blocks(call), call, stream);
   for (uint32_t i = 0; i < call.schedule_count; ++i) {
-    launch_attention[i](plan.attention[i].blocks, {params, call.schedules[i], call.filler}, stream);
+    const uint32_t blocks = plan.attention[i].blocks;
+    const bool plans = i == 0 && !plan.launches_planner;
+    launch_attention[i](blocks + (plans ? planner_blocks(call) : 0),
+                        {call, call.schedules[i], plans ? blocks : 0}, stream);
   }
   launch_blocks<combine_splits>(plan.combine_blocks, call, stream);
 }

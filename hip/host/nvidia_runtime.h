@@ -59,8 +59,6 @@ Device query_device(int index) {
   const bool hopper =
       device.architecture == "9.0" && std::string(FMHA_BUILT_TARGETS).find("sm_90a") != std::string::npos;
   device.target = hopper ? Target::sm_90a : Target::sm_80;
-  // By the code that the GPU runs, which may have been built for an older one.
-  device.has_fp8_mma_sync = attributes.ptxVersion == 89 || attributes.ptxVersion >= 120;
   return device;
 }
 

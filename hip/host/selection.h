@@ -28,13 +28,15 @@ inline unsigned features_of(const PrefillParams& params) {
   const auto flag = [](bool wanted, Feature feature) { return wanted ? feature : 0u; };
   return flag(!cache.k.is_linear(), kVectorizedCache) |
          flag(cache.k_descale.per_slot || cache.v_descale.per_slot, kSlotDescales) |
-         flag(params.soft_cap > 0, kSoftCap) | flag(params.alibi_slopes.data, kAlibi) |
-         flag(params.batch.mask_indptr.present, kCustomMask) | flag(params.batch_invariant, kBatchInvariant) |
-         flag(params.fp8_matmul && params.q.type == cache.k.type, kFp8Matmul) |
-
-         flag(params.window.chunks.size() > 0, kChunks) |
+         flag(params.soft_cap > 0, kSoftCap) |
+         flag(params.soft_cap > 0 &&
+                  params.soft_cap != clamped(params.soft_cap, kLeastUsualSoftCap, kMostUsualSoftCap),
+              kUnusualSoftCap) |
+         flag(params.alibi_slopes.data, kAlibi) | flag(params.batch.mask_indptr.present, kCustomMask) |
+         flag(params.batch_invariant, kBatchInvariant) | flag(params.window.chunks.size() > 0, kChunks) |
          flag(params.window.chunks.size() > 0 && params.window.right > 0, kChunkEnds) |
          flag(params.key_spans.firsts.present, kKeySpans) | flag(params.key_lists.blocks.present, kKeyLists) |
+         flag(params.key_spans.firsts.present && params.window.sink_tokens > 0, kSpansWithSinks) |
          flag(cache.v_inside_k, kValuesInsideKeys);
 }
 
@@ -44,10 +46,10 @@ inline bool covers(const KernelInfo& kernel, const PrefillParams& params, unsign
   const PagedCache& cache = params.cache;
   return runs_on(kernel.architecture, *device.target) && kernel.output_type == params.out.type &&
          kernel.head_dim >= cache.k.channels && kernel.head_dim_v >= cache.v.channels &&
-         (device.allows_wgmma || !kernel.uses_wgmma) &&
-         (device.has_fp8_mma_sync || !kernel.needs_optional_fp8_mma) &&
-         (features & ~(kernel.features | kPermissions)) == 0 && (kernel.required_features & ~features) == 0 &&
-         kernel.query_dtypes & bit_of(params.q.type) && kernel.cache_dtypes & bit_of(cache.k.type);
+         kernel.min_head_dim <= larger(cache.k.channels, cache.v.channels) &&
+         (device.allows_wgmma || !kernel.uses_wgmma) && (features & ~(kernel.features | kPermissions)) == 0 &&
+         (kernel.required_features & ~features) == 0 && kernel.query_dtypes & bit_of(params.q.type) &&
+         kernel.cache_dtypes & bit_of(cache.k.type);
 }
 
 [[noreturn]] inline void raise_uncovered(const PrefillParams& params, const Device& device, uint32_t rows) {
@@ -62,12 +64,12 @@ inline bool covers(const KernelInfo& kernel, const PrefillParams& params, unsign
                            call + ", for a request of " + std::to_string(rows) + " packed rows");
 }
 
-// For each length up to `most_rows`, the first kernel that covers it; the longest come first.
+// For each length from one token up to `most_rows`, the first kernel that covers it.
 inline std::vector<Choice> first_covering(const PrefillParams& params, const Device& device,
                                           int64_t most_rows) {
   const unsigned features = features_of(params);
   std::vector<Choice> choices;
-  for (uint32_t rows = 1; rows <= most_rows; rows = choices.front().max_rows + 1) {
+  for (uint32_t rows = params.group.value(); rows <= most_rows; rows = choices.back().max_rows + 1) {
     Choice choice{nullptr, rows, INT32_MAX};
     for (const KernelInfo& kernel : kRegistry) {
       if (kernel.max_rows < rows || !covers(kernel, params, features, device)) continue;
@@ -78,31 +80,41 @@ inline std::vector<Choice> first_covering(const PrefillParams& params, const Dev
       break;
     }
     if (!choice.kernel) raise_uncovered(params, device, rows);
-    choices.insert(choices.begin(), choice);
+    choices.push_back(choice);
   }
   return choices;
 }
 
+// Saves launches: the kernel for the longest requests takes those of middle length too.
+inline std::vector<Choice> shortest_and_longest(std::vector<Choice> choices) {
+  if (choices.size() <= 2) return choices;
+  choices.back().min_rows = choices[1].min_rows;
+  return {choices.front(), choices.back()};
+}
+
 }  // namespace detail
 
-// A kernel's bounds on rows are only a preference: each computes a request of any length.
+// The kernel for the shortest requests comes first. A kernel's bounds on rows are only a preference: each
+// computes a request of any length.
 inline std::vector<Choice> choose_kernels(const PrefillParams& params, const Device& device) {
   if (params.key_lists.blocks.present) {
     // Each token has keys of its own, so it is as a request of one token.
     return {{detail::first_covering(params, device, params.group.value()).front().kernel, 1, INT32_MAX}};
   }
   if (params.num_splits == 1) {
-    // A request's kernel must follow from its own rows alone, so no hint can rule one out. To keep the call
-    // as short as a hinted one, the kernel for the longest requests takes those of middle length too.
-    std::vector<Choice> choices = detail::first_covering(params, device, INT32_MAX);
-    for (; choices.size() > 2; choices.erase(choices.begin() + 1)) choices[0].min_rows = choices[1].min_rows;
-    return choices;
+    // A request's kernel must follow from its own rows alone, so no hint can rule one out.
+    return detail::shortest_and_longest(detail::first_covering(params, device, INT32_MAX));
   }
-  const int64_t hinted_rows = smaller<int64_t>(params.max_seqlen_q_hint, INT32_MAX) * params.group.value();
-  const bool hint_binds = hinted_rows > 0 && hinted_rows < all_packed_rows(params);
-  auto choices = detail::first_covering(params, device, hint_binds ? hinted_rows : all_packed_rows(params));
-  if (hint_binds) choices.front().max_rows = INT32_MAX;  // the hint may be wrong
-  return choices;
+  const int64_t hinted_rows =
+      smaller<int64_t>(params.max_seqlen_q_hint, params.batch.rows) * params.group.value();
+  if (hinted_rows <= 0) return detail::first_covering(params, device, all_packed_rows(params));
+
+  std::vector<Choice> choices = detail::first_covering(params, device, hinted_rows);
+  if (hinted_rows < all_packed_rows(params)) choices.back().max_rows = INT32_MAX;  // the hint may be wrong
+  // A step that verifies drafts is bound by memory, so the requests without any need no kernel of their own.
+  const KernelInfo& longest = *choices.back().kernel;
+  if (longest.plans_call && hinted_rows <= longest.block_m) return {{&longest, 1, choices.back().max_rows}};
+  return detail::shortest_and_longest(choices);
 }
 
 }  // namespace fmha

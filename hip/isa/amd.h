@@ -80,7 +80,16 @@ FMHA_DEVICE void store(SharedAddress address, T value) {
   *(InShared<typename Carrier<T>::type>*)address.pointer = bit_cast<typename Carrier<T>::type>(value);
 }
 
+// A constant in the kernel's own code object.
+template <class T>
+FMHA_DEVICE GlobalAddress address_of_constant() {
+  static constexpr T kValue{};
+  return GlobalAddress(&kValue);
+}
+
 // Threads
+
+constexpr int kWarpLanes = 64;
 
 FMHA_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 
@@ -98,6 +107,11 @@ FMHA_DEVICE float in_scalar_register(float value) {
 FMHA_DEVICE int opaque(int value) {
   asm volatile("" : "+v"(value));
   return value;
+}
+
+FMHA_DEVICE GlobalAddress opaque(GlobalAddress address) {
+  asm volatile("" : "+v"(address.pointer));
+  return address;
 }
 
 // The compiler's scheduler moves no instruction across this.
@@ -118,8 +132,9 @@ constexpr bool kMfmaResultsInAgprs = true;
 constexpr bool kMfmaResultsInAgprs = false;
 #endif
 
-// Returns `value`, in an AGPR.
-FMHA_DEVICE float in_accumulator(float value) {
+// Returns `value`, in AGPRs.
+template <class T>
+FMHA_DEVICE T in_accumulator(T value) {
 #if defined(__HIP_DEVICE_COMPILE__)
   asm volatile("" : "+a"(value));
 #endif
@@ -293,11 +308,6 @@ FMHA_DEVICE void copy_warp_to_shared(SharedAddress destination, GlobalAddress so
       : "={m0}"(m0)
       : "v"(source.pointer), "s"(base)
       : "memory");
-}
-
-// The same, to lane 0's `destination` + 16 l.
-FMHA_DEVICE void copy_to_shared(SharedAddress destination, GlobalAddress source) {
-  copy_warp_to_shared({(InShared<char>*)uintptr_t(uniform(int(uintptr_t(destination.pointer))))}, source);
 }
 
 // Not asm: the compiler would take its own loads to be under way still, and its later waits for them

@@ -108,15 +108,6 @@ FMHA_DEVICE void wgmma_registers(const Words<4>& a, uint64_t b, float (*d)[4]) {
   FMHA_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1",
              "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
 }
-
-// Starts D += A B^T, for 64 x 64 x 32 in E4M3. A is in registers as for mma.sync.
-FMHA_DEVICE void wgmma_fp8(const Words<4>& a, uint64_t b, float (*d)[4]) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
-               " {" FMHA_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1;"
-               : FMHA_BLOCKS(0)
-               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b)
-               : "memory");
-}
 // clang-format on
 
 #undef FMHA_WGMMA

@@ -59,6 +59,13 @@ FMHA_DEVICE void store(SharedAddress address, T value) {
   *static_cast<T*>(__cvta_shared_to_generic(address.offset)) = value;
 }
 
+// A constant in the kernel's own module. It lies in global memory, where cp.async can read it.
+template <class T>
+FMHA_DEVICE GlobalAddress address_of_constant() {
+  static const __device__ T kValue{};
+  return GlobalAddress(&kValue);
+}
+
 // ldmatrix.x4.trans. Lanes 8 m to 8 m + 7 address the rows of 8 x 8 matrix m. Word m of lane l is
 // that matrix's column l / 4 at rows 2 (l % 4) and the next.
 FMHA_DEVICE Words<4> load_matrices_transposed(SharedAddress row) {
@@ -89,6 +96,8 @@ FMHA_DEVICE void wait_for_copy_groups() {
 }
 
 // Threads
+
+constexpr int kWarpLanes = 32;
 
 FMHA_DEVICE int thread_index() { return threadIdx.x; }
 

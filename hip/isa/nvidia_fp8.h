@@ -25,26 +25,6 @@ FMHA_DEVICE uint32_t fp8_to_f16_pair(uint16_t bytes) {
   return pair;
 }
 
-// Rounds to nearest even.
-FMHA_DEVICE uint16_t floats_to_fp8(float low, float high) {
-  uint16_t bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
-  return bytes;
-}
-
-// On Hopper and the larger Blackwells this is no instruction: ptxas widens the operands to fp16.
-#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
-#define FMHA_ISA_FP8_MMA_SYNC
-
-FMHA_DEVICE void mma_16x8x32_fp8(Words<4> a, Words<2> b, float (&c)[4]) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]));
-}
-
-#endif
 #endif
 
 }  // namespace fmha::isa

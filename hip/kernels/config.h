@@ -38,33 +38,42 @@ struct Config {
 
   // Smaller heads are padded with zeros.
   static constexpr int kHeadDim = kD, kHeadDimV = kDv;
+  static constexpr int kMinHeadDim =
+      kDv > 256 ? 257 : 0;                     // of K or V; the widest kernels would be mostly padding
   static constexpr bool kTransposedV = false;  // in shared memory, as a vectorized cache has it
 
-  static constexpr int kStages = 2;  // one is multiplied while the other is loaded
+  static constexpr int kStages = 2;                  // one is multiplied while the other is loaded
+  static constexpr bool kStageHoldsOneStep = false;  // and not a tile
   // Warps along the rows, the keys and the channels. Those that own whole rows need no reduction between
   // them.
   static constexpr int kWarpsM = 4, kWarpsN = 1, kWarpsD = 1;
+  static constexpr bool kInterleavesChannels =
+      true;                                 // of Q.K, among the kWarpsD warps; else they are adjacent
   static constexpr int kProducerWarps = 0;  // further warps, which do all the loading and nothing else
   static constexpr bool kQInSmem = false;   // otherwise Q is in registers, which saves reading it every step
   // How far, in base 2, a row's maximum may rise before its output is rescaled; 0 follows it exactly. P is
   // then up to 2^8, which is well within fp16.
   static constexpr int kRescaleThreshold = 8;
-  static constexpr int kOwnSmemBytes = 0;  // if the family has its own layout of shared memory
+  static constexpr int kOwnSmemBytes = 0, kOwnSmemOffsetQ = 0;  // if the family lays out shared memory itself
   // Whether the grid is only what the device holds at once, and its blocks claim one item after another.
   static constexpr bool kPersistent = false;
+  // Whether it can be a call's first launch, and do the work of `plan_work`. See attention/planner.h.
+  static constexpr bool kPlansCall = false;
 
   // The requests that it takes, by their packed rows: tokens times the GQA group.
   static constexpr uint32_t kMinRows = 1, kMaxRows = INT32_MAX;
   static constexpr unsigned kFeatures = 0;
   static constexpr unsigned kRequiredFeatures = 0;  // those of them that it cannot do without
+  // The changes to the scores that are part of every step. ScoreMod keeps the others behind a branch.
+  static constexpr unsigned kInlinedFeatures = 0;
 };
 
 }  // namespace fmha
 
-// Gives a config the name that its symbol, FMHA_KERNELS and fmha.explain show. The MMAs take operands of
-// `type`.
-#define FMHA_DEFINE_KERNEL(name, type, output_type, ...)                          \
-  struct name : __VA_ARGS__ {                                                     \
-    static constexpr const char* kName = #name;                                   \
-    static constexpr DType kType = DType::type, kOutputType = DType::output_type; \
+// Gives a config the name that its symbol, FMHA_KERNELS and fmha.explain show. The MMAs' operands and the
+// output have `type`.
+#define FMHA_DEFINE_KERNEL(name, type, ...)     \
+  struct name : __VA_ARGS__ {                   \
+    static constexpr const char* kName = #name; \
+    static constexpr DType kType = DType::type; \
   }

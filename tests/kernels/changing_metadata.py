@@ -5,7 +5,7 @@ import torch
 from tests.helpers import BF16, E4M3, INT32_MAX
 from tests.safety.hard_cases import batch_of
 
-_FALLBACK = dict(cache_dtype=E4M3, k_descale="token", v_descale="token", mask_density=0.9)
+_DESCALED = dict(cache_dtype=E4M3, k_descale="token", v_descale="token", mask_density=0.9)
 # The index tensors of a batch, and its options.
 BATCHES = {
     "block": (("cu_seqlens_q", "page_table", "seqlens_k"), dict(table="block")),
@@ -13,7 +13,7 @@ BATCHES = {
         ("kv_indptr", "kv_last_page_lens", "q_offsets"),
         dict(q_offsets=[90, 0, 30], index_dtype=torch.int64),
     ),
-    "fallback": (("cu_seqlens_q", "page_table", "kv_indptr", "mask_indptr"), _FALLBACK),
+    "descaled": (("cu_seqlens_q", "page_table", "kv_indptr", "mask_indptr"), _DESCALED),
     "vectorized": (("page_table", "seqlens_k"), dict(table="block", layout="vectorized")),
     "spans": (("key_spans",), dict(window_left=3, key_spans=[[row % 9, 99 - row] for row in range(73)])),
     "lists": (("key_indices", "page_table"), dict(top_k=5, key_block_size=8)),

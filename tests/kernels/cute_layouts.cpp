@@ -27,10 +27,6 @@ int main() {
   print_thread_layout<Mma::CLayout>("mma_result");
   print_thread_layout<GMMA::ALayout_64x16>("wgmma_a");
   print_thread_layout<GMMA::CLayout_64x128>("wgmma_result");
-  using Fp8Mma = MMA_Traits<SM89_16x8x32_F32E4M3E4M3F32_TN>;
-  print_thread_layout<Fp8Mma::ALayout>("mma_fp8_a");
-  print_thread_layout<Fp8Mma::BLayout>("mma_fp8_b");
-  print_thread_layout<GMMA::ALayout_64x32>("wgmma_fp8_a");
 
   using Load = Copy_Traits<SM75_U16x8_LDSM_T>;  // in bits
   print_table("ldmatrix_source", 32, 8, [](int lane, int i) { return Load::SrcLayout{}(lane, 16 * i); });

@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from fmha.testing import assert_close, make_batch
-from tests.helpers import FP16, assert_same_bits
+from fmha.testing import make_batch
+from tests.helpers import BF16, FP16, assert_same_bits
 
 _OPTIONS_OF_FEATURE = {
     "vectorized_cache": dict(layout="vectorized"),
@@ -14,12 +14,13 @@ _OPTIONS_OF_FEATURE = {
     "alibi": {},  # see below
     "custom_mask": dict(mask_density=0.7),
     "batch_invariant": {},  # it would rule splits out
-    "fp8_matmul": dict(fp8_matmul=True),
+    "unusual_soft_cap": dict(logits_soft_cap=70.0),
     "chunks": dict(attention_chunk=190),
     "chunk_ends": dict(causal=False),
     "key_spans": {},  # see below
     "key_indices": dict(top_k=9, key_block_size=50),
     "v_inside_k": dict(v_inside_k=True),
+    "spans_with_sinks": dict(sink_tokens=3, window_left=150),
 }
 
 
@@ -40,8 +41,7 @@ def batch_for(config):
         options["key_spans"] = [[20, 90]] * sum(q_lens)
     if "vectorized_cache" in config.features:
         options["v_inside_k"] = False
-    dtype = options["cache_dtype"] if "fp8_matmul" in config.features else getattr(torch, config.output_dtype)
-    return make_batch(q_lens, [200, 600], dtype=dtype, num_splits=2, **options)
+    return make_batch(q_lens, [200, 600], dtype=getattr(torch, config.output_dtype), num_splits=2, **options)
 
 
 def target_of(device):
@@ -57,17 +57,10 @@ def check_kernel(backend, config, monkeypatch):
     """With default settings, but for those kernels that Hopper replaces by default."""
     monkeypatch.delenv("FMHA_WGMMA", raising=False)
     batch = batch_for(config)
-    if config.speculates_softmax:
+    if config.name.startswith("sm80"):
         monkeypatch.setenv("FMHA_WGMMA", "0")
-    names = backend.kernels_of(batch)
-    if batch.q.element_size() == 2:
-        assert config.name in names, "an earlier entry hides it"
-        backend.check(batch)
-    else:  # only the dtype of `out` tells the two kernels for FP8 q apart
-        assert config.name.replace("_fp16", "_bf16") in names, "an earlier entry hides it"
-        out = batch.q.new_empty(batch.q.shape, dtype=getattr(torch, config.output_dtype))
-        backend.batch_prefill_out(*batch.args, out, None, **batch.options)
-        assert_close(out, *batch.args, **batch.options)
+    assert config.name in backend.kernels_of(batch), "an earlier entry hides it"
+    backend.check(batch)
 
 
 def _append(backend):
@@ -86,4 +79,13 @@ def _merge(backend):
     torch.testing.assert_close(lse, lses.logsumexp(0))
 
 
-SMALL_KERNEL_CHECKS = {"append_kv": _append, "merge_states": _merge}
+def _plan(backend):
+    """No kernel for so many rows a token plans its own call."""
+    batch = make_batch([2], [9], heads=70, kv_heads=1, dtype=BF16, padding_rows=1, num_splits=1).to(
+        backend.device
+    )
+    assert backend.ops.explain(*batch.args, **batch.options)[0] == "plan_work"
+    backend.check(batch)
+
+
+SMALL_KERNEL_CHECKS = {"plan_work": _plan, "append_kv": _append, "merge_states": _merge}

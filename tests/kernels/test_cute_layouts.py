@@ -40,9 +40,6 @@ def test_layouts_are_cutes(cute, subtests):
         ("mma_result", layouts.mma_a_or_result, 32, 4, 16),
         ("wgmma_a", layouts.mma_a_or_result, 128, 8, 64),
         ("wgmma_result", layouts.mma_a_or_result, 128, 64, 64),
-        ("mma_fp8_a", layouts.mma_fp8_a, 32, 16, 16),
-        ("mma_fp8_b", layouts.mma_fp8_b, 32, 8, 8),
-        ("wgmma_fp8_a", layouts.mma_fp8_a, 128, 16, 64),
     ]:
         with subtests.test(name):
             row, column = lane_map(*grid(threads, elements))

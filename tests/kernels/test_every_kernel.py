@@ -3,17 +3,12 @@ import torch
 
 from tests.backends import EMULATED, REAL_GPU, needs_gpu, on
 from tests.kernels.every_kernel import SMALL_KERNEL_CHECKS, check_kernel, target_of
-from tools.emulator.build import emulated_configs
 from tools.registry import configs_for
 
 # Without a GPU, one case is left to show as skipped.
 ON_THE_GPU = configs_for(target_of("cuda")) if torch.cuda.is_available() else [None]
 CASES = [
-    *(
-        pytest.param(target, c, id=f"{target}-{c.name}")
-        for target in EMULATED
-        for c in emulated_configs(target)
-    ),
+    *(pytest.param(target, c, id=f"{target}-{c.name}") for target in EMULATED for c in configs_for(target)),
     *(pytest.param("gpu", c, id=f"gpu-{c and c.name}", marks=needs_gpu()) for c in ON_THE_GPU),
 ]
 

@@ -14,7 +14,7 @@ from tools.mutate.mutants import emulate_one_instance
 CALLER = """#include "host/instance.h"
 #include "kernels/{family}/mainloop.h"
 using namespace fmha;
-FMHA_DEFINE_KERNEL(kernel, f16, f16, {config}); using Traits = KernelTraits<kernel>;
+FMHA_DEFINE_KERNEL(kernel, f16, {config}); using Traits = KernelTraits<kernel>;
 void call(AttentionArguments arguments, WorkItem work, SharedAddress smem, MaxPageTableIdx bound) {{
   {call};
 }}
@@ -27,6 +27,8 @@ CALLS = {
     "decode": ("decode", "DecodeConfig<Sm80, 64>", ATTEND),
     "prefill_cdna": ("prefill_cdna", "CdnaPrefillConfig<Gfx942, 64>", ATTEND),
     "mla_sparse": ("mla_sparse", "MlaDecodeConfig<Sm80>", ATTEND),
+    "mla_cdna": ("mla_cdna", "CdnaMlaConfig<Gfx942>", ATTEND),
+    "mla_sm90": ("mla_sm90", "Sm90MlaConfig<>", ATTEND),
     "prefill_sm90": (
         "prefill_sm90",
         "Sm90PrefillConfig<64>",

@@ -9,13 +9,7 @@ from tools.probes import harness
 
 EMULATED = [(target, name) for target, checks in probes.PROBES.items() for name in checks]
 GPU_TARGET = harness.gpu_target() if torch.cuda.is_available() else "sm_80"
-CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 9)
-HAS_FP8_MMA = GPU_TARGET != "sm_80" or CAPABILITY == (8, 9) or CAPABILITY[0] == 12
-ON_THIS_GPU = [
-    pytest.param(name, marks=needs_gpu())
-    for name in probes.PROBES.get(GPU_TARGET, ())
-    if HAS_FP8_MMA or name not in probes.decode_fp8.NEED_FP8_MMA
-]
+ON_THIS_GPU = [pytest.param(name, marks=needs_gpu()) for name in probes.PROBES.get(GPU_TARGET, ())]
 
 
 @pytest.mark.parametrize(("target", "name"), EMULATED)

@@ -10,10 +10,10 @@ from fmha.testing import assert_close, make_batch
 from tests.backends import Backend
 from tests.helpers import BF16, E4M3, E5M2, MLA, ROOT
 from tools.emulator import TARGETS, emulate
-from tools.registry import HIP, configs_for
+from tools.registry import HIP, SMALL_KERNELS, configs_for
 
 NEW_ENTRY = """
-FMHA_KERNEL(gfx942_narrow, bf16, bf16, NarrowConfig);
+FMHA_KERNEL(gfx942_narrow, bf16, NarrowConfig);
 """
 NEW_FAMILY = """
 #pragma once
@@ -34,7 +34,7 @@ struct NarrowConfig : PrefillConfig<Gfx942, 192, 128> {
 
 @pytest.fixture(scope="module")
 def edited(tmp_path_factory):
-    """gfx942 with one kernel more, without its fallback, decode and generic kernels, and built in part."""
+    """gfx942 with one kernel more, with no others but those for short 16-bit prefills, and built in part."""
     hip = shutil.copytree(HIP, tmp_path_factory.mktemp("edited") / "hip")
     (family := hip / "kernels" / "own").mkdir()
     (family / "config.h").write_text(NEW_FAMILY)
@@ -43,18 +43,18 @@ def edited(tmp_path_factory):
         loop.replace("DoubleBufferedLoop", "OwnLoop").replace("prefill/config.h", "own/config.h")
     )
     header = hip / "configs" / "gfx942.h"
-    text = re.sub(r"FMHA_(\w+\(\w+_(fallback|decode)_|MLA_AND_GENERIC)[^;]*;", "", header.read_text())
+    text = re.sub(r"FMHA_\w+\((?!gfx942_prefill_m64_d)[^;]*;", "", header.read_text())
     header.write_text(
         text.replace("namespace fmha {", '#include "kernels/own/config.h"\nnamespace fmha {' + NEW_ENTRY)
     )
-    return emulate("gfx942", source=hip, kernels="narrow, m128_d256_bf16")
+    return emulate("gfx942", source=hip, kernels="narrow, m64_d256_bf16")
 
 
 def test_a_new_entry_takes_the_rows_and_head_sizes_that_it_names(edited):
     shape = dict(heads=1, head_dim=192, v_head_dim=128, dtype=BF16)
     batch = make_batch([4, 5, 40, 41], [300] * 4, **shape, causal=True, num_splits=2)
-    wide = "gfx942_prefill_m128_d256_bf16"
-    assert edited.explain(*batch.args, **batch.options)[1:] == [wide, "gfx942_narrow", wide, "combine_splits"]
+    wide = "gfx942_prefill_m64_d256_bf16"
+    assert edited.explain(*batch.args, **batch.options) == [wide, "gfx942_narrow", wide, "combine_splits"]
     assert_close(edited(*batch.args, **batch.options), *batch.args, **batch.options)
 
 
@@ -62,7 +62,7 @@ def test_a_new_entry_takes_the_rows_and_head_sizes_that_it_names(edited):
     ("options", "complaint"),
     [
         (dict(cache_dtype=E4M3), "no kernel of gfx942 covers head sizes 64 and 64 in float16, fp8"),
-        ({}, "needs the kernel gfx942_prefill_m128_d64_fp16, which FMHA_KERNELS has left out"),
+        ({}, "needs the kernel gfx942_prefill_m64_d128_fp16, which FMHA_KERNELS has left out"),
     ],
 )
 def test_a_call_without_its_kernel_raises_before_any_launch(edited, options, complaint):
@@ -83,8 +83,8 @@ def test_the_filter_takes_parts_of_names_and_wildcards(monkeypatch):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_target_stays_under_80_kernels(target):
-    assert 0 < len(configs_for(target, patterns="")) < 80 - 4
+def test_a_target_has_at_most_80_kernels(target):
+    assert 0 < len(configs_for(target, patterns="")) <= 80 - len(SMALL_KERNELS)
 
 
 # No product kernel reads this format: it takes the bytes of an E5M2 tensor, and inverts their signs.
@@ -101,9 +101,11 @@ using KvNegated = KvFormat<Negated>;
 LONG = dict(q_lens=[140], num_splits=1)
 LOOPS = {
     "prefill_cdna": ("gfx942", "CdnaPrefillConfig<Gfx942, 64, 64, KvNegated>", LONG),
+    "mla_cdna": ("gfx942", "CdnaMlaConfig<Gfx942, KvNegated>", dict(q_lens=[3], **MLA)),
     "decode_on_amd": ("gfx942", "DecodeConfig<Gfx942, 64, KvNegated>", dict(q_lens=[3])),
-    "prefill_sm90": ("sm_90a", "Sm90PrefillConfig<64, 64, KvNegated>", LONG | dict(head_dim=48)),
-    "speculative": ("sm_90a", "LongPrefillConfig<Sm80, 128, KvNegated>", LONG | dict(head_dim=96)),
+    "prefill_sm90": ("sm_90a", "Sm90PrefillConfig<128, 128, KvNegated>", LONG | dict(head_dim=48)),
+    "mla_sm90": ("sm_90a", "Sm90MlaConfig<KvNegated>", dict(q_lens=[3], **MLA)),
+    "speculative": ("sm_80", "LongPrefillConfig<Sm80, 128, KvNegated>", LONG | dict(head_dim=96)),
     "decode": ("sm_90a", "DecodeConfig<Sm80, 128, KvNegated>", dict(q_lens=[3])),
     "prefill": ("sm_90a", "PrefillConfig<Sm80, 64, 64, KvNegated>", dict(q_lens=[20])),
     "mla_sparse": ("sm_90a", "MlaConfig<Sm80, KvNegated>", dict(q_lens=[2], **MLA)),
@@ -115,11 +117,9 @@ def with_new_format(tmp_path_factory):
     hip = shutil.copytree(HIP, tmp_path_factory.mktemp("format") / "hip")
     formats = hip / "attention" / "kv_format.h"
     formats.write_text(formats.read_text().replace("using Kv16Bit =", NEW_FORMAT + "using Kv16Bit ="))
-    entries = "".join(
-        f"FMHA_KERNEL(new_{name}, bf16, bf16, {config});" for name, (_, config, _) in LOOPS.items()
-    )
+    entries = "".join(f"FMHA_KERNEL(new_{name}, bf16, {config});" for name, (_, config, _) in LOOPS.items())
     header = hip / "configs" / "gfx942.h"
-    includes = '#include "kernels/prefill_sm90/config.h"\n'
+    includes = '#include "kernels/mla_sm90/config.h"\n'
     header.write_text(header.read_text().replace("namespace fmha {", f"{includes}namespace fmha {{{entries}"))
     return hip
 

@@ -9,8 +9,8 @@ import torch
 
 import fmha
 from fmha.testing import make_batch
-from tests.backends import EMULATED, on
-from tests.helpers import E4M3
+from tests.backends import EMULATED, GPU_LIKE, on
+from tests.helpers import E4M3, assert_same_bits
 from tools.emulator import TARGETS
 from tools.emulator.build import HIP, run_compiler
 
@@ -62,16 +62,17 @@ def test_rounds_are_full_wherever_there_is_the_work(program, subtests):
 @pytest.mark.parametrize(
     "options", [{}, dict(cache_dtype=E4M3), dict(k_descale="token"), dict(head_dim=256)], ids=str
 )
-def test_a_hinted_decode_is_at_most_three_launches(target, num_splits, options):
+def test_a_hinted_decode_is_at_most_two_launches(target, num_splits, options):
     shape = dict(heads=4, kv_heads=1, head_dim=128, num_splits=num_splits) | options
     batch = make_batch([1] * 80, [600] + [1] * 79, **shape, max_seqlen_q=1)
-    assert len(fmha.explain(*batch.args, target=target, **batch.options)) <= 3
+    assert len(fmha.explain(*batch.args, target=target, **batch.options)) <= 2
 
 
 @on(*EMULATED)
-def test_a_call_allocates_its_results_and_one_scratch(backend):
-    batch = make_batch([1, 20, 70], [600, 600, 600], heads=2, kv_heads=1)
-    assert len(backend.kernels_of(batch)) == 3
+@pytest.mark.parametrize(("q_lens", "kv_len", "scratches"), [([1, 20, 70], 600, 1), ([1, 1, 1], 60, 0)])
+def test_a_call_allocates_its_results_and_at_most_one_scratch(backend, q_lens, kv_len, scratches):
+    batch = make_batch(q_lens, [kv_len] * 3, heads=2, kv_heads=1)
+    assert len(backend.kernels_of(batch)) == 1 + 2 * scratches
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
@@ -79,4 +80,21 @@ def test_a_call_allocates_its_results_and_one_scratch(backend):
     events = profile.profiler.kineto_results.events()
     [call] = (event for event in events if event.name().endswith("::batch_prefill"))
     during = [event for event in events if call.start_ns() <= event.start_ns() <= call.end_ns()]
-    assert sum(event.name() == "[memory]" and event.nbytes() > 0 for event in during) == 3
+    assert sum(event.name() == "[memory]" and event.nbytes() > 0 for event in during) == 2 + scratches
+
+
+@on(*GPU_LIKE)
+def test_planning_in_the_block_gives_the_bits_of_a_launch_of_its_own(backend):
+    """Requests without rows take the batch past what a block plans."""
+
+    def with_empty_requests(count):
+        lengths = [[1, 70, 2, *[0] * count], [700, 300, 9, *[0] * count]]
+        return make_batch(*lengths, heads=1, causal=True, num_splits=2, padding_rows=1)
+
+    small, large = with_empty_requests(1021), with_empty_requests(1022)
+    names = [
+        backend.ops.explain(*x.to(backend.device).args, **x.to(backend.device).options)
+        for x in (small, large)
+    ]
+    assert ["plan_work", *names[0]] == names[1]
+    assert_same_bits(backend.run(large), backend.check(small))

@@ -64,7 +64,7 @@ PLAIN_AXES = {
     "padding": axis("padding_rows", 0, 3),
 }
 
-# Every option. Most of these cases take the fallback kernels.
+# Every option. Most of these cases take the generic kernel or the one for short prefills.
 OPTION_AXES = PLAIN_AXES | {
     "dtype": joint_axis(
         "dtype cache_dtype",

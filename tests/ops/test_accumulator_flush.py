@@ -76,8 +76,21 @@ def test_fp32(backend, num_splits):
         (3, dict(head_dim=128, v_head_dim=72, dtype=BF16)),
         (1, dict(head_dim=8, v_head_dim=200, num_splits=2)),
         (2, dict(head_dim=16, cache_dtype=E4M3, v_descale="token", sink_logits=torch.tensor([14.0]))),
+        (20, dict(head_dim=16, v_head_dim=128)),
+        (70, dict(head_dim=16, logits_soft_cap=9.0)),
+        (1, dict(head_dim=8, v_head_dim=264, num_splits=2)),
+        (17, dict(head_dim=8, v_head_dim=264, num_splits=2)),
     ],
-    ids=["long prefill", "decode", "split decode", "fallback"],
+    ids=[
+        "long prefill",
+        "decode",
+        "split decode",
+        "descales",
+        "short prefill",
+        "soft cap",
+        "wide decode",
+        "wide prefill",
+    ],
 )
 def test_maximum_and_mean_that_keep_moving(backend, q_len, options):
     """Every channel has a mean of its own, so one that came back to the wrong place would show."""

@@ -32,12 +32,12 @@ def test_case_in_fp32(backend, name):
     backend.check(build(**CASES[name] | {"dtype": FP32}))
 
 
-@kinds(*ROWS_FOR_KERNEL, "fallback")
+@kinds(*ROWS_FOR_KERNEL, "generic")
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=["fp16", "bf16"])
 def test_several_tiles_of_rows_and_keys(backend, dtype, head_dim, kind):
     """The last tile of each is partial."""
-    options = dict(mask_density=0.9, heads=4, kv_heads=1) if kind == "fallback" else dict(heads=1)
+    options = dict(k_descale="token", heads=4, kv_heads=1) if kind == "generic" else dict(heads=1)
     q_len = 260 if kind == "long prefill" else ROWS_FOR_KERNEL.get(kind, 35)
     batch = make_batch([q_len], [275], head_dim=head_dim, dtype=dtype, causal=True, **options)
     backend.check(backend.expect_kernel(kind_at(backend, kind, head_dim), batch))
@@ -65,8 +65,10 @@ def test_every_head_size(backend, head_dim, kind):
 @pytest.mark.parametrize("head_dim", range(8, 257, 8))
 def test_every_head_size_beside_another_for_v(backend, head_dim):
     shape = dict(heads=2, head_dim=head_dim, v_head_dim=264 - head_dim, dtype=(FP16, BF16)[head_dim // 8 % 2])
-    batch = make_batch([5], [37], **shape, causal=True, layout="vectorized")
-    backend.check(backend.expect_kernel("fallback", batch))
+    backend.check(
+        backend.expect_kernel("generic", make_batch([5], [37], **shape, causal=True, layout="vectorized"))
+    )
+    backend.check(backend.expect_kernel("short prefill", make_batch([17], [37], **shape, causal=True)))
 
 
 @pytest.mark.parametrize("rows", [15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257])

@@ -6,8 +6,6 @@ import torch
 from fmha.testing import assert_close, make_batch
 from tests.helpers import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, MLA, assert_rows, assert_same_bits, rows_of
 
-pytestmark = pytest.mark.no_wgmma
-
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize(
@@ -28,6 +26,7 @@ def test_absorbed_mla(backend, heads, q_lens, dtype):
         dict(layout="hnd", heads=6, kv_heads=2, page_size=5),
         dict(window_left=40, sink_tokens=2, sink_logits=torch.linspace(-2, 5, 16)),
         dict(logits_soft_cap=2.0, alibi_slopes=torch.linspace(0, 0.1, 16), mask_density=0.7),
+        dict(logits_soft_cap=2.0, mask_density=0.7),
         dict(softmax_scale=-0.3),
         dict(num_splits=3),
         dict(top_k=50, cache_dtype=E4M3),
@@ -38,7 +37,7 @@ def test_absorbed_mla(backend, heads, q_lens, dtype):
 )
 def test_absorbed_mla_with_other_options(backend, options):
     """K and V share their bytes, but each has its own descale."""
-    backend.check(make_batch([1, 2], [140, 19], **MLA | options, causal=True))
+    backend.check(make_batch([1, 3], [140, 19], **MLA | options, causal=True))
 
 
 @pytest.mark.parametrize(("head_dim", "v_head_dim"), [(512, 512), (576, 512), (264, 264), (568, 8), (8, 504)])

@@ -7,9 +7,7 @@ from fmha.testing import make_batch
 from tests.backends import EMULATED, GPU_LIKE, on
 from tests.helpers import BF16, E4M3, E4M3_FNUZ, E5M2, FP16, assert_rows
 from tools.emulator import emulate
-from tools.emulator.build import emulated_configs
-
-pytestmark = pytest.mark.no_wgmma
+from tools.registry import configs_for
 
 LATENT = dict(kv_heads=1, head_dim=576, v_head_dim=512)
 emulated = on(*EMULATED)
@@ -22,7 +20,7 @@ def mla(q_lens, kv_lens, **options):
 
 def config_of(backend, batch):
     [name] = backend.kernels_of(batch)
-    return next(config for config in emulated_configs(backend.name) if config.name == name)
+    return next(config for config in configs_for(backend.name) if config.name == name)
 
 
 def counts_of(backend, batch):
@@ -35,15 +33,20 @@ CHOICES = {
     "decode": ([1], {}, "mla_decode_d576"),
     "FP8 decode": ([1], dict(cache_dtype=E5M2), "mla_decode_fp8_d576"),
     "128 heads": ([1], dict(heads=128), "mla_d576"),
-    "128 heads in FP8": ([1], dict(heads=128, cache_dtype=E4M3), "mla_fp8_d576"),
     "top-k goes by the heads alone": ([9], dict(top_k=8), "mla_decode_d576"),
     "also without splits": ([9], dict(top_k=8, num_splits=1), "mla_decode_d576"),
     "a V of its own": ([1], dict(v_inside_k=False), "generic_d576"),
+    "a V of its own at 512": ([1], dict(v_inside_k=False, head_dim=512), "decode_d512"),
     "descales per token": ([1], dict(cache_dtype=E4M3, k_descale="token"), "generic_d576"),
-    "top-k on small heads": ([1], SMALL | dict(top_k=8), "generic_d128"),
-    "spans": ([1], SMALL | dict(head_dim=256, key_spans=[[0, 1]]), "generic_d256"),
+    "top-k on small heads": ([1], SMALL | dict(top_k=8), "decode_sparse_d128"),
+    "top-k on larger heads": ([1], SMALL | dict(head_dim=256, top_k=8), "generic_d256"),
+    "spans": ([1], SMALL | dict(head_dim=256, key_spans=[[0, 1]]), "decode_d256"),
     "a chunked decode": ([1], SMALL | dict(attention_chunk=8), "decode_d128"),
-    "chunks that are not causal": ([1], SMALL | dict(attention_chunk=8, causal=False), "generic_d128"),
+    "chunks that are not causal": (
+        [1],
+        SMALL | dict(attention_chunk=8, causal=False, head_dim=256),
+        "prefill_m64_d256",
+    ),
     "an E5M2 decode": ([1], SMALL | dict(cache_dtype=E5M2), "decode_e5m2_d128"),
 }
 
@@ -52,7 +55,7 @@ CHOICES = {
 @pytest.mark.parametrize(("q_lens", "options", "family"), CHOICES.values(), ids=CHOICES)
 def test_the_choice_of_kernel(backend, q_lens, options, family):
     [name] = backend.kernels_of(mla(q_lens, [40], **options))
-    assert name.partition("_")[2] == f"{family}_bf16"
+    assert name.partition("_")[2].removeprefix("wgmma_") == f"{family}_bf16"
 
 
 @on(*GPU_LIKE)
@@ -80,9 +83,15 @@ def test_v_inside_k_loads_each_live_byte_once(backend, q_len, options):
 
 
 @emulated
-def test_128_heads_load_the_keys_once_for_each_tile_of_rows(backend):
-    tiles = 2 if backend.name.startswith("gfx") else 4
-    assert counts_of(backend, mla([1], [100], heads=128)).cache_bytes == tiles * 100 * 576 * 2
+@pytest.mark.parametrize("top_k", [None, 70])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_128_heads_load_the_keys_once_for_each_tile_of_rows(backend, fp8, top_k):
+    tiles = 4 if backend.name == "sm_80" else 2
+    batch = mla([1], [100], heads=128, cache_dtype=backend.native_fp8 if fp8 else None, top_k=top_k)
+    assert (
+        counts_of(backend, batch).cache_bytes == tiles * (top_k or 100) * 576 * batch.k_cache.element_size()
+    )
+    assert "_mla_" in config_of(backend, batch).name
 
 
 @emulated
@@ -139,7 +148,37 @@ def test_a_tile_has_one_tokens_heads(backend, heads):
     ids=str,
 )
 def test_keys_that_no_row_can_see_are_not_loaded(backend, options, keys):
-    assert counts_of(backend, mla([1], [1000], **SMALL, **options)).cache_bytes == keys * 2 * 128 * 2
+    batch = backend.expect_kernel("generic", mla([1], [1000], **SMALL, **options, batch_invariant=True))
+    assert counts_of(backend, batch).cache_bytes == keys * 2 * 128 * 2
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("options", "keys"),
+    [
+        (dict(attention_chunk=256), 1000 - 768),
+        (dict(window_left=9, key_spans=[[900, 970]]), 100),
+        (dict(window_left=103, key_spans=[[0, 127]]), 128 + 104),
+        (dict(window_left=103, key_spans=[[300, 383]]), 84 + 104),
+        (dict(window_left=31, q_offsets=[127], key_spans=[[896, 999]]), 32 + 104),
+        (dict(window_left=9, key_spans=[[-1, -1]]), 10),
+        (dict(attention_chunk=100, key_indices=[[5, 950, 899, 900, 1000]]), 2),
+    ],
+    ids=str,
+)
+def test_nor_does_the_decode_kernel_load_them(backend, options, keys):
+    """Its tiles have 128 keys."""
+    batch = backend.expect_kernel("decode", mla([1], [1000], **SMALL, **options))
+    assert counts_of(backend, batch).cache_bytes == keys * 2 * 128 * 2
+
+
+@emulated
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("q_len", [5, 16])
+def test_verification_loads_each_key_once(backend, q_len, fp8):
+    batch = mla([q_len, 1], [300, 90], **SMALL, cache_dtype=backend.native_fp8 if fp8 else None)
+    assert config_of(backend, backend.expect_kernel("short prefill", batch)).block_m == 64
+    assert counts_of(backend, batch).cache_bytes == 390 * 2 * 128 * batch.k_cache.element_size()
 
 
 @emulated
@@ -150,7 +189,7 @@ def test_a_tile_of_rows_loads_only_its_own_chunk_or_span(backend, by_spans):
     options = dict(window_left=0, key_spans=spans) if by_spans else dict(attention_chunk=64)
     batch = mla([256], [256], **SMALL, **options, num_splits=1)
     name = backend.kernels_of(batch)[0]
-    tiles = 256 * 4 // next(each.block_m for each in emulated_configs(backend.name) if each.name == name)
+    tiles = 256 * 4 // next(each.block_m for each in configs_for(backend.name) if each.name == name)
     assert 0 < counts_of(backend, batch).cache_bytes <= tiles * 64 * 2 * 128 * 2
 
 

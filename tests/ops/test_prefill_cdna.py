@@ -18,6 +18,10 @@ FORMS = {
     "d192_128": dict(head_dim=136, v_head_dim=128),
     "d256": dict(head_dim=200, v_head_dim=248),
     "fp8_d128": dict(head_dim=112, v_head_dim=80, cache_dtype=E4M3_FNUZ, k_descale="head"),
+    "softcap_d128": dict(head_dim=72, v_head_dim=120, logits_soft_cap=2.0),
+    "softcap_d256": dict(head_dim=200, v_head_dim=136, logits_soft_cap=2.0),
+    "alibi_d128": dict(head_dim=72, v_head_dim=120, alibi_slopes=torch.tensor([0.02])),
+    "alibi_d256": dict(head_dim=200, v_head_dim=136, alibi_slopes=torch.tensor([0.02])),
     "vectorized_d128": dict(head_dim=120, v_head_dim=72, layout="vectorized", page_size=8),
     "vectorized_fp8_d128": dict(head_dim=80, v_head_dim=112, layout="vectorized", cache_dtype=E4M3),
 }
@@ -61,11 +65,25 @@ def test_warps_that_finish_early_still_load_for_the_others(backend, page_size):
 @pytest.mark.parametrize(
     "options",
     [
-        dict(logits_soft_cap=2.0),
-        dict(alibi_slopes=torch.tensor([0.02, 0.3])),
+        dict(logits_soft_cap=70.0, softmax_scale=9.0),
+        dict(logits_soft_cap=2.0, alibi_slopes=torch.tensor([0.02, 0.3])),
         dict(sink_logits=torch.tensor([3.0, -1.0]), sink_tokens=40, window_left=70),
     ],
-    ids=["soft cap", "ALiBi", "sinks"],
+    ids=["unusual soft cap", "soft cap and ALiBi", "sinks"],
 )
 def test_options_that_keep_the_fast_loader(backend, options):
     backend.check(batch_of(backend, "d64", [70], [300], heads=2, kv_heads=1, **options))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 0.1, 30.0, 0.0, -0.1])
+@pytest.mark.parametrize("cap", [1.0, 50.0])
+def test_the_inlined_soft_cap_from_tiny_scores_to_saturated_ones(backend, cap, scale):
+    """The first rows have few keys, so `lse` is near 0 and has the tightest bound."""
+    options = dict(logits_soft_cap=cap, softmax_scale=scale, sink_logits=torch.tensor([-9.0]))
+    backend.check(batch_of(backend, "softcap_d128", [70], [70], dtype=BF16, **options))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_alibis_steps_in_descending_order_across_a_flush(backend, causal):
+    slopes = dict(alibi_slopes=torch.tensor([2e-4]), head_dim=8, v_head_dim=8)
+    backend.check(batch_of(backend, "alibi_d128", [65], [4300], causal=causal, q_offsets=[4200], **slopes))

@@ -24,8 +24,6 @@ from tests.helpers import (
     strided,
 )
 
-pytestmark = pytest.mark.no_wgmma
-
 INT64_MAX = 2**63 - 1
 # The last three would name a key if they were truncated, or wrapped when multiplied by a block size.
 NO_KEYS = [-1, -2, 40, INT32_MAX, -INT32_MAX - 1, INT64_MAX, -INT64_MAX - 1, 2**32 + 1, 2**62 + 1]
@@ -105,6 +103,7 @@ class TestSpans:
         assert_sees(backend.run(ramp([1], [8], q_offsets=[1], key_spans=[(3, 6)], **mask)), [[1, 3, 5]])
 
 
+@pytest.mark.no_wgmma
 class TestLists:
     def test_any_order_and_twice_counts_twice(self, backend):
         lists = [[7, 0, 39, 2], [5, 5, 5, 1], [-1, 6, -1, 4], [-1] * 4]

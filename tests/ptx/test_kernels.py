@@ -7,7 +7,7 @@ from fmha.testing import assert_close, make_batch
 from tests.backends import Backend
 from tests.helpers import BF16, assert_same_bits
 from tests.kernels.every_kernel import SMALL_KERNEL_CHECKS, check_kernel
-from tools.emulator.build import emulated_configs
+from tools.registry import configs_for
 
 pytestmark = pytest.mark.interpreted
 
@@ -18,14 +18,13 @@ FAMILIES = {
         "sm80_decode_d128_bf16",
         "sm80_prefill_m128_d64_fp16",
         "sm80_prefill_m64_d64_bf16",
-        "sm80_prefill_m64_fallback_d64_fp16",
+        "sm80_prefill_m64_fn_d128_fp16",
         "sm80_mla_d576_bf16",
-        "sm89_fp8_matmul_d128_bf16",
     ],
     "sm_90a": [
         "sm90a_wgmma_d64_bf16",
-        "sm90a_wgmma_fp8_matmul_d128_bf16",
-        "sm80_decode_fn_d128_fp16",
+        "sm90a_wgmma_mla_fn_d576_bf16",
+        "sm80_decode_sparse_fn_d128_fp16",
         "sm80_mla_decode_fp8_d576_bf16",
         "sm80_generic_d128_fp16",
     ],
@@ -35,12 +34,12 @@ EVERY_KERNEL = [
         target, c, id=f"{target}-{c.name}", marks=() if c.name in FAMILIES[target] else pytest.mark.slow
     )
     for target in TARGETS
-    for c in emulated_configs(target)
+    for c in configs_for(target)
 ]
 
 
 def test_the_quick_cases_have_every_family():
-    configs = [c for target in TARGETS for c in emulated_configs(target, patterns="")]
+    configs = [c for target in TARGETS for c in configs_for(target, patterns="")]
     quick = {name for names in FAMILIES.values() for name in names}
     assert quick <= {c.name for c in configs}
     assert {c.family for c in configs if c.name in quick} == {c.family for c in configs}
@@ -52,7 +51,7 @@ def test_kernel_matches_the_reference(interpreted, target, config, monkeypatch):
     backend = interpreted(target, compute_units=4)
     check_kernel(backend, config, monkeypatch)
     assert config.name in backend.ops.interpreted_kernels
-    assert {"plan_work", "combine_splits"} < set(backend.ops.interpreted_kernels)
+    assert "combine_splits" in backend.ops.interpreted_kernels
 
 
 @pytest.mark.parametrize("name", SMALL_KERNEL_CHECKS)
@@ -60,7 +59,7 @@ def test_kernel_matches_the_reference(interpreted, target, config, monkeypatch):
 def test_small_kernel(interpreted, target, name):
     backend = interpreted(target)
     SMALL_KERNEL_CHECKS[name](backend)
-    assert backend.ops.interpreted_kernels == [name]
+    assert backend.ops.interpreted_kernels[0] == name
 
 
 def hopper_batch(**options):

@@ -47,7 +47,6 @@ def test_smollm2_picks_the_tokens_of_stock_attention(device, interpreted, monkey
     enable(model)
     assert torch.equal(model.generate(**inputs, **prefill_and_one_decode), stock)
     layers = model.config.num_hidden_layers
-    assert launched["plan_work"] == 2 * layers
     if device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
         assert launched["sm90a_wgmma_d64_bf16"] == layers
         assert launched["sm80_decode_d64_bf16"] >= layers

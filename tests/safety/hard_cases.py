@@ -1,13 +1,13 @@
 """Small calls that reach every barrier, wait, clamp, bounds test and zero fill of the GPU kernels.
 
-tools/mutate runs `HARD_CASES` against each mutant, whose build has only bf16 at head sizes up to 64.
+tools/mutate runs `HARD_CASES` against each mutant, whose build has only bf16 at head sizes up to 128.
 """
 
 import torch
 
 from fmha.testing import make_batch
 from fmha.testing.layouts import arrange_caches
-from tests.helpers import BF16, E4M3, E5M2, INT32_MAX, MLA, assert_rows, assert_same_bits, rows_of
+from tests.helpers import BF16, E5M2, INT32_MAX, MLA, assert_rows, assert_same_bits, rows_of
 
 
 def batch_of(q_lens, kv_lens, **options):
@@ -57,7 +57,8 @@ def windows_and_sinks_with_split_keys(backend):
 def warps_that_see_different_keys(backend):
     """Some finish early, see only sinks or have no key, and windows end within a vector of a vectorized V."""
     # Scores of zero raise no maximum, so nothing else leads an iteration to its rare branch.
-    backend.check(batch_of([128], [140], num_splits=1, q=0, alibi_slopes=torch.tensor([0.01, 0.02])))
+    changed = dict(alibi_slopes=torch.tensor([0.01, 0.02]), logits_soft_cap=9.0)
+    backend.check(batch_of([128], [140], num_splits=1, q=0, **changed))
     for layout in ("nhd", "vectorized"):
         backend.check(batch_of([70, 65], [333, 0], window_left=150, layout=layout, num_splits=1))
     backend.check(batch_of([70], [200], window_left=3, num_splits=1))
@@ -77,12 +78,57 @@ def rows_outside_the_keys(backend):
         backend.check(batch_of([60, 3, 2, 1, 1], [30, 70, 90, 9, 9], q_offsets=offsets, **window))
 
 
-def everything_of_the_fallback_kernel(backend):
-    for layout in ("nhd", "vectorized"):
-        stored = dict(cache_dtype=E4M3, k_descale="token", v_descale="token", layout=layout)
-        batch = batch_of([5, 2], [43, 77], **stored, window_left=20, mask_density=0.8, num_splits=2)
-        backend.check(backend.expect_kernel("fallback", batch))
+def descales_for_each_slot(backend):
+    stored = dict(cache_dtype=backend.native_fp8, k_descale="token", v_descale="token", window_left=20)
+    for kind, rows, options in (
+        ("decode", 5, {}),
+        ("short prefill", 9, dict(mask_density=0.8)),
+        ("generic", 5, dict(mask_density=0.8, layout="vectorized")),
+    ):
+        backend.check(
+            backend.expect_kernel(kind, batch_of([rows, 2], [43, 77], **stored, **options, num_splits=2))
+        )
+        good = batch_of([rows, rows], [20, 20], **stored, **options, causal=False)
+        _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, 4))
     backend.check(batch_of([3], [21], layout="vectorized"))
+
+
+def more_requests_than_threads(backend):
+    """Each thread of a block plans several, and the sums cross its warps. Most have no rows, to save time."""
+    q_lens = [(i % 70 == 3) + 9 * (i == 299) for i in range(300)]
+    backend.check(batch_of(q_lens, [300 * rows + 1 for rows in q_lens], num_splits=2, padding_rows=1))
+
+
+def images_in_a_long_prefill(backend):
+    """Whole warps lie before, inside and after an image, and a prefix lies far before the window."""
+    spans = [(-1, -1)] * 20 + [(220, 319)] * 100 + [(-1, -1)] * 20
+    backend.check(
+        backend.expect_kernel("long prefill", batch_of([140], [340], key_spans=spans, num_splits=1))
+    )
+    for span in ((140, 145), (700, 999)):
+        far = dict(key_spans=[span] * 40, window_left=150, q_offsets=[450], num_splits=2)
+        backend.check(backend.expect_kernel("long prefill", batch_of([40], [720], **far)))
+
+
+def an_inlined_soft_cap_and_alibi(backend):
+    backend.check(batch_of([40], [200], logits_soft_cap=2.0, num_splits=2))
+    slopes = dict(alibi_slopes=torch.tensor([0.9, 0.01]))
+    for options in (dict(num_splits=2), dict(window_left=70, sink_tokens=3), dict(softmax_scale=-0.1)):
+        backend.check(batch_of([70], [300], **slopes, **options))
+    for offset in (-INT32_MAX, INT32_MAX):  # the distances then overflow 32 bits
+        backend.check(
+            batch_of([40], [70], alibi_slopes=torch.tensor([1e-9, 0]), causal=False, q_offsets=[offset])
+        )
+
+
+def a_quantized_cache_under_many_rows(backend):
+    for dtype in (BF16, backend.native_fp8):
+        stored = dict(dtype=dtype, cache_dtype=backend.native_fp8, num_splits=1)
+        backend.check(
+            backend.expect_kernel("long prefill", batch_of([40, 35], [530, 9], **stored, window_left=450))
+        )
+    good = batch_of([40, 40], [60, 60], causal=False, **stored)
+    _spoils_only(backend, good, [1], page_table=_with(good.page_table, 5, 8))
 
 
 def _spoils_only(backend, good, requests, **changes):
@@ -112,15 +158,6 @@ def decodes_in_both_layouts(backend):
         few_rows = dict(layout=layout, max_seqlen_q=8)
         backend.check(batch_of([1, 8, 2], [300, 45, 0], **few_rows, window_left=200, sink_tokens=3))
         good = batch_of([2, 2], [20, 20], **few_rows, causal=False)
-        _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, 4))
-
-
-def products_in_fp8(backend):
-    for layout in ("nhd", "vectorized"):
-        fp8 = dict(heads=17, dtype=backend.native_fp8, fp8_matmul=True, layout=layout, num_splits=1)
-        backend.check(batch_of([2, 1], [300, 0], **fp8, window_left=200, sink_tokens=3))
-        backend.check(batch_of([2], [300], **fp8 | dict(num_splits=2)))
-        good = batch_of([1, 1], [20, 20], **fp8)
         _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, 4))
 
 
@@ -227,23 +264,50 @@ def key_lists(backend):
         lists = dict(key_indices=entries.repeat(4, 1), key_block_size=block_size)
         backend.check(batch_of([1, 2, 1], [140, 75, 0], **lists, **options))
     backend.check(batch_of([2], [9], key_indices=[[8, -1, 2]] * 2, mask_density=0.7))
+    fp8 = dict(cache_dtype=backend.native_fp8, k_descale="token", key_indices=entries.repeat(1, 4))
+    backend.check(backend.expect_kernel("decode", batch_of([1], [140], **fp8, window_left=99)))
     good = batch_of([1, 1], [20, 20], kv_heads=2, key_indices=[[[3, 17], [19, -1]]] * 2, num_splits=1)
     for page in (-1, 4):
         _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, page))
 
 
+def the_generic_kernel(backend):
+    """Under `batch_invariant` it takes the calls with spans and lists that faster kernels take otherwise."""
+    run = backend.run
+
+    class Invariant(type(backend)):
+        def run(self, batch, **changes):
+            return run(batch, **changes | dict(batch_invariant=True, num_splits=1))
+
+        def expect_kernel(self, kind, batch):
+            return batch
+
+    for case in (spans, spans_far_from_the_window, a_dead_slot_first_in_the_pool, key_lists):
+        case(Invariant(**vars(backend)))
+
+
 def absorbed_mla(backend):
-    for options in (dict(num_splits=1), dict(top_k=70, num_splits=2), dict(cache_dtype=E4M3, heads=40)):
+    many_heads = (dict(heads=40), dict(heads=40, top_k=150), dict(heads=40, cache_dtype=backend.native_fp8))
+    for options in (dict(num_splits=1), dict(top_k=70, num_splits=2), *many_heads):
         shape = MLA | options | dict(dtype=BF16, causal=True, table="csr")
         backend.check(make_batch([1, 2, 1], [170, 33, 0], **shape))
         good = make_batch([1, 1], [20, 20], **shape | dict(num_splits=1))
         _spoils_only(backend, good, [1], page_table=_with(good.page_table, 3, 4))
-    smaller = dict(head_dim=320, v_head_dim=288, dtype=BF16)
-    backend.check(make_batch([1], [40], **MLA | smaller, causal=True, window_left=9, shuffle=False))
+    for heads in (16, 40):
+        smaller = dict(heads=heads, head_dim=328, v_head_dim=288, dtype=BF16)
+        backend.check(make_batch([1], [40], **MLA | smaller, causal=True, window_left=9, shuffle=False))
 
 
 def large_separate_heads(backend):
     backend.check(batch_of([18, 1], [100, 0], head_dim=560, v_head_dim=496, window_left=70, num_splits=2))
+
+
+def head_size_512(backend):
+    for cache_dtype in (BF16, backend.native_fp8):
+        shape = dict(head_dim=432, v_head_dim=336, cache_dtype=cache_dtype)
+        backend.check(batch_of([18, 1, 2], [300, 0, 290], **shape, window_left=270, num_splits=2))
+        good = batch_of([9, 1], [20, 20], **shape, causal=False)
+        _spoils_only(backend, good, [0, 1], page_table=good.page_table + 9)
 
 
 def appending(backend):
@@ -268,7 +332,6 @@ HARD_CASES = [
     items_of_every_kind_in_one_persistent_block,
     unusual_scores_in_tiles_that_need_no_mask,
     decodes_in_both_layouts,
-    products_in_fp8,
     the_short_prefill_kernel,
     many_splits_of_few_rows,
     bad_page_ids,
@@ -278,7 +341,11 @@ HARD_CASES = [
     bad_row_offsets,
     appending,
     merging,
-    everything_of_the_fallback_kernel,
+    descales_for_each_slot,
+    more_requests_than_threads,
+    images_in_a_long_prefill,
+    an_inlined_soft_cap_and_alibi,
+    a_quantized_cache_under_many_rows,
     windows_and_sinks_with_split_keys,
     rows_outside_the_keys,
     warps_that_see_different_keys,
@@ -289,5 +356,6 @@ HARD_CASES = [
     spans_far_from_the_window,
     a_dead_slot_first_in_the_pool,
     key_lists,
+    the_generic_kernel,
 ]
-LARGE_HEAD_CASES = [absorbed_mla, large_separate_heads]
+LARGE_HEAD_CASES = [absorbed_mla, large_separate_heads, head_size_512]

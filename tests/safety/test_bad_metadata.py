@@ -114,7 +114,7 @@ def test_validate_raises_what_the_cpu_would(backend, fault):
 
 @on(*GPU_LIKE)
 @pytest.mark.parametrize(
-    "options", [dict(num_splits=1), dict(num_splits=2, k_descale="token")], ids=["plain", "split fallback"]
+    "options", [dict(num_splits=1), dict(num_splits=2, k_descale="token")], ids=["plain", "split generic"]
 )
 @pytest.mark.parametrize("fault", REQUEST_FAULTS, ids=str)
 def test_a_gpu_spoils_only_the_faulty_request(backend, fault, options):

@@ -52,6 +52,9 @@ BATCHES = [
     tiny(table="csr", mask_density=0.8, cache_dtype=E4M3, k_descale="token", v_descale="page"),
     tiny(kv_lens=(17, 4, 9), page_size=8, layout="vectorized", window_left=3, k_descale="request"),
     tiny(q_lens=(1, 17, 0), heads=8, table="csr", causal=True),  # a long prefill
+    tiny(q_lens=(1, 17, 0), heads=8, alibi_slopes=torch.linspace(0, 1, 8), q_offsets=[8, 0, 0]),
+    tiny(q_lens=(1, 17, 3), heads=8, table="csr", cache_dtype=E4M3, causal=True),
+    tiny(heads=8, head_dim=264, causal=True),
 ]
 SPANS = [(0, 1), (5, 8), (-1, -1), (4, 5), (-1, -1), (0, 0), (0, 9)]
 CHOOSING_BATCHES = [
@@ -61,6 +64,9 @@ CHOOSING_BATCHES = [
     tiny(causal=True, top_k=3),
     tiny(table="csr", kv_heads=2, top_k=(2, 2), key_block_size=3, window_left=2, key_spans=SPANS),
     tiny(page_size=8, layout="vectorized", top_k=4, mask_density=0.8, v_descale="token"),
+    tiny(heads=40, causal=True, window_left=1, key_spans=SPANS),  # in a long prefill
+    tiny(cache_dtype=E4M3, k_descale="token", top_k=3),
+    tiny(**MLA | dict(heads=40), top_k=3),
     tiny(**MLA | dict(heads=2), causal=True),
     tiny(**MLA | dict(heads=2), table="csr", top_k=3),
 ]

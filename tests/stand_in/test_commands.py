@@ -21,7 +21,7 @@ def test_doctor_tests_each_gpu_and_names_those_without_a_kernel():
     assert doctor.stdout.count("matches the reference") == 1 + 3  # the CPU and the covered GPUs
     assert len(re.findall("FAILED: .*no kernel for stand-in", doctor.stdout)) == torch.cuda.device_count() - 3
     assert re.search(
-        r"launches +plan_work, \w+_(wgmma|m256)_d128_bf16, \w+_prefill_m\d+_d128_bf16", doctor.stdout
+        r"launches +\w+_decode_d128_bf16, \w+_m64_d128_bf16, \w+_(wgmma|m256)_d128_bf16", doctor.stdout
     )
     assert re.search(r"kernel +the (mma.sync|gfx942) kernels.* on stand-in", doctor.stdout)
 

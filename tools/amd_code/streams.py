@@ -6,8 +6,6 @@ from tools.machine_code import CompiledKernel
 from tools.report.model.operations import Kind, Operation
 from tools.report.model.typical_round import typical_round
 
-_PIECE_BYTES = 64 * 16  # of a warp in a split-D kernel
-
 
 def least_in_flight(loop: list[Operation], narrowest: int) -> int:
     """A warp's bytes of K and V, after the wait that leaves fewest. Narrower loads fetch page ids."""
@@ -30,7 +28,7 @@ def _least_of(kernel: CompiledKernel) -> int:
     assert kernel.config
     loop = _loop_of(kernel)
     widths = sorted(operation.bytes for operation in loop if operation.kind is Kind.GLOBAL) or [0]
-    return least_in_flight(loop, _PIECE_BYTES if kernel.config.is_split_d else widths[len(widths) // 4])
+    return least_in_flight(loop, widths[-1] if kernel.config.is_split_d else widths[len(widths) // 4])
 
 
 def kib_in_flight(kernel: CompiledKernel) -> float:
@@ -45,13 +43,13 @@ def drains(kernel: CompiledKernel) -> list[str]:
     assert config
     if config.is_split_d:
         return staging_drains(_loop_of(kernel))
-    half_step = config.step_n * config.head_dim * config.cache_bits // 8
+    half_step = config.step_n * config.warp_head_dim * config.cache_bits // 8
     least = _least_of(kernel)
     return [f"a wait leaves {least} bytes in flight, not {half_step}"] if least < half_step else []
 
 
 def staging_drains(loop: list[Operation]) -> list[str]:
     """A split-D kernel replaces each vector as it arrives, so no wait should force half of a tile's."""
-    tile = sum(each.bytes for each in loop if each.kind is Kind.GLOBAL and each.bytes == _PIECE_BYTES)
-    least = least_in_flight(loop, _PIECE_BYTES)
+    widths = [each.bytes for each in loop if each.kind is Kind.GLOBAL] or [0]
+    tile, least = max(widths) * widths.count(max(widths)), least_in_flight(loop, max(widths))
     return [f"a wait leaves {least} of a tile's {tile} bytes in flight"] if 2 * least <= tile else []

@@ -93,11 +93,10 @@ class InterpretedCall:
         self.kernels.append(name)
 
     def _compiled(self, name: str) -> ptx.Kernel:
-        source, target = self._hip / "host" / "launch.cu", self._target
+        source = self._hip / "host" / "launch.cu"
         if name not in registry.SMALL_KERNELS:
             [config] = (each for each in registry.every_config(self._hip) if each.name == name)
             [source] = registry.instances([config])
-            target = target if config.runs_on(target) else "sm_89"  # the emulated sm_80 has Ada's kernels too
-        kernels = _load(compile_to_ptx(source, target, self._hip))
+        kernels = _load(compile_to_ptx(source, self._target, self._hip))
         [kernel] = (each for each in kernels if f"{len(name)}{name}" in each.name)
         return kernel

@@ -55,6 +55,7 @@ class Unit:
     path: Path
     hip: Path = HIP
     flags: tuple[str, ...] = ()
+    target: str | None = None  # to compile it for, if not its library's
 
 
 def compiler() -> list[str]:
@@ -149,7 +150,7 @@ def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
     checks = [path for path in sorted(BINDING.glob("*.cpp")) if not path.stem.endswith("_backend")]
     binding = [EMULATOR / "binding.cpp", *checks] if with_ops else []
     units = [
-        *(Unit(unit.path, unit.hip, target_flags(target) + unit.flags) for unit in kernels),
+        *(Unit(unit.path, unit.hip, target_flags(unit.target or target) + unit.flags) for unit in kernels),
         Unit(EMULATOR / "device.cpp", flags=target_flags(target)),
         *(Unit(path, flags=("-O3",)) for path in sorted(EMULATOR.glob("machine/*.cpp"))),
         *(Unit(path, flags=_TORCH_FLAGS) for path in binding),
@@ -158,14 +159,13 @@ def build(target: str, kernels: Sequence[Unit], with_ops: bool = True) -> Path:
     return shared_library(target, units, libraries)
 
 
-def emulated_configs(
-    target: str, hip: Path = HIP, patterns: str | None = None
-) -> list[registry.KernelConfig]:
-    """The emulated sm_80 stands for its whole family, and so has Ada's kernels too."""
-    return registry.configs_for("sm_89" if target == "sm_80" else target, hip, patterns)
-
-
 def product_kernels(target: str, hip: Path = HIP, patterns: str | None = None) -> list[Unit]:
     """`patterns` choose attention kernels by name, as FMHA_KERNELS does without them."""
-    instances = registry.instances(emulated_configs(target, hip, patterns))
-    return [Unit(path, hip) for path in (*sorted(hip.rglob("*.cu")), *instances)]
+    configs = registry.configs_for(target, hip, patterns)
+    # NVIDIA's targets differ in their mma.sync kernels only where those convert FP8. The rest are shared.
+    owners = [c.targets[0] if all("float8" not in name for name in c.cache_dtypes) else None for c in configs]
+    instances = zip(registry.instances(configs), owners, strict=True)
+    return [
+        *(Unit(path, hip) for path in sorted(hip.rglob("*.cu"))),
+        *(Unit(path, hip, ("-O1",), owner) for path, owner in instances),
+    ]

@@ -7,10 +7,8 @@ from tests.kernels.changing_metadata import append_while_slots_change, attend_wh
 from tests.safety.hard_cases import (
     HARD_CASES,
     LARGE_HEAD_CASES,
-    a_dead_slot_first_in_the_pool,
     batch_of,
-    key_lists,
-    spans,
+    the_generic_kernel,
 )
 
 
@@ -36,12 +34,14 @@ def flushes_at_the_extremes(backend: Backend) -> None:
 
 
 def flushes_with_split_d(backend: Backend) -> None:
-    backend.check(batch_of([1], [8448], head_dim=576, v_head_dim=512, num_splits=2))
+    for rows, head_dim in ((1, 576), (1, 264), (9, 264)):
+        backend.check(batch_of([rows], [16896], head_dim=head_dim, v_head_dim=512, num_splits=2))
 
 
 def metadata_that_changes(backend: Backend) -> None:
     for name in ("cu_seqlens_q", "page_table", "seqlens_k"):
         attend_while_changing(backend, name, "block")
+    attend_while_changing(backend, "key_spans", "spans")
     append_while_slots_change(backend)
 
 
@@ -52,4 +52,4 @@ CASES = [
     flushes_at_the_extremes,
     metadata_that_changes,
 ]
-SPLIT_D_CASES = [spans, a_dead_slot_first_in_the_pool, key_lists, *LARGE_HEAD_CASES, flushes_with_split_d]
+SPLIT_D_CASES = [the_generic_kernel, *LARGE_HEAD_CASES, flushes_with_split_d]

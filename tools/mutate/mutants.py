@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,18 @@ _NOT_KERNEL_LOGIC = re.compile(
     r"isa/|host/|configs/|launch\.|config\.h|kernel_shape|schedule\.h|basics|numeric|divisor"
 )
 
-# What bf16 calls get: at head sizes up to 64, which some kernels round up, and from the split-D main loop.
-SMALL_HEAD_KERNELS = "d64_bf16,vectorized_d128_bf16,fp8_matmul_d128_bf16,chunks_d128_bf16,generic_d128_bf16"
-SPLIT_D_KERNELS = "generic_d128_bf16,d576_bf16"
+# What the cases' bf16 calls get: at head sizes up to 64, which some kernels round up, and above 256.
+SMALL_HEAD_KERNELS = (
+    "d64_bf16,vectorized_d128_bf16,generic_d128_bf16,m64_*d128_bf16,sparse*bf16,softcap_d128_bf16,"
+    "alibi_d128_bf16,m128_fn_d128_bf16,wgmma_fn_d128_bf16,m256_fp8_d128_bf16"
+)
+SPLIT_D_KERNELS = "generic_d128_bf16,d576_bf16,d512_bf16"
 
 # The emulated target for a mutant, by the first pattern that its name has. The others run on sm_80.
 _TARGETS = {
-    "sm_90a": r"prefill_sm90/|nvidia/wgmma|fp8_gemm|fp8_matmul/mma|proxy",
-    "gfx950": r"prefill_cdna/|mfma_stream|gfx950|mask\.h: (larger|is_empty|ceil_div)",
-    "gfx942": r"accumulator_flush|fp8_matmul/loader|arch/cdna/",
+    "sm_90a": r"_sm90/|nvidia/wgmma|proxy",
+    "gfx950": r"prefill_cdna/|mfma_stream|gfx950|mask\.h: (larger|is_empty \? 0 : l|ceil_div)|score_mod\.h: \(first",
+    "gfx942": r"accumulator_flush|mla_cdna/|arch/cdna/|register_copy",
 }
 
 _BALANCED = r"(?:[^(),;]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))+"
@@ -31,7 +34,7 @@ _ARGUMENTS = rf"{_BALANCED}(?:,{_BALANCED})*"
 
 _LEAVES = r"\s*\{?\s*(?:return|continue)\b"
 _COMPARES = r"(?=[^;{]*(?:[<>]=? |in_pool|is_bad_))"
-_IN_RANGE = r"(?:slot_in_pool|(?:kv_?|range_)\.live\.contains|\w*stored\.has)"
+_IN_RANGE = r"(?:slot_in_pool|(?:(?:kv_?|range_)\.live|live_)\.contains|\w*stored\.has)"
 _IN_BOUNDS = rf"(?:{_IN_RANGE}\({_ARGUMENTS}\)|slot_?\.in_pool\(\))"
 _ORDERS = r"(?:wait_|fence_|arrive|wgmma_(?:fence|commit|wait))"
 _CLAMPS = r"(?:smaller|larger|clamped)(?:<\w+>)?"
@@ -49,8 +52,7 @@ _RULES = (
     ("bounds test", rf"\bif \((?![^;{{]*\){_LEAVES})([\w.]+ < {_BALANCED})\)", "true"),
     ("bounds test", rf"(?<!bool )\b({_IN_BOUNDS})", "true"),
     ("bounds test", r"const bool in_head = ([^;]+);", "true"),
-    ("zero fill", r"[(,]\s*([^(),;?]+?) \? [^;?]+? : (?:(?:kv_\.)?zeros|filler|uint16_t\{0\})", "true"),
-    ("zero fill", r"(is_readable\(\)) \?", "true"),
+    ("zero fill", r"[(,]\s*([^(),;?]+?) \? [^;?]+? : (?:(?:kv_\.)?zeros_?|filler|uint16_t\{0\})", "true"),
     ("zero fill", r"isa::copy_to_shared\(destination, source, (wanted)\)", "true"),
     ("zero fill", r"(old_weight > 0) \?", "true"),
 )
@@ -60,8 +62,8 @@ _PLANTED = (
     (
         "lost keys",  # one tile of a thousand
         "kernels/prefill/mainloop.h",
-        "!warp.seen_by_any.overlaps(key, Traits::kStepN)",
-        "first_key == 20480 || !warp.seen_by_any.overlaps(key, Traits::kStepN)",
+        "FMHA_RARELY(!is_plain) && !warp.seen_by_any",
+        "first_key == 20480 || !is_plain && !warp.seen_by_any",
     ),
     (
         "lost keys",  # one split of a hundred
@@ -84,8 +86,33 @@ _PLANTED = (
     ("bounds test", "kernels/prefill_sm90/epilogue.h", " && warp.first_row + row < work.rows", ""),
     ("bounds test", "attention/mask.h", "keys - kStepN + 1", "keys"),
     ("bounds test", "attention/mask.h", "keys < kStepN || ", ""),
-    ("bounds test", "attention/mask.h", " || score_mod.changes_scores()", ""),
-    ("bounds test", "attention/mask.h", "is_empty ? 0 :", ""),
+    ("bounds test", "attention/mask.h", "score_mod.changes_scores() || ", ""),
+    ("bounds test", "attention/mask.h", "has_custom_mask() || has_v_descales", "has_v_descales"),
+    ("bounds test", "attention/mask.h", " || has_v_descales;", ";"),
+    ("bounds test", "attention/mask.h", "is_empty ? 0 : larger", "larger"),
+    (
+        "bounds test",
+        "attention/score_mod.h",
+        "(first < 0 || first + work.request.q_len > INT32_MAX)",
+        "false",
+    ),
+    (
+        "bounds test",
+        "attention/row_spans.h",
+        "adjoins ? seen_by_all.reaching(common) : seen_by_all",
+        "seen_by_all.reaching(common)",
+    ),
+    (
+        "lost keys",
+        "attention/row_spans.h",
+        "seen_by_any.reaching(hull_across_lanes(span, matters))",
+        "seen_by_any",
+    ),
+    ("bounds test", "attention/tile_scheduler.h", "work.splits * tiles != count", "false"),
+    ("bounds test", "attention/tile_scheduler.h", "tiles == 0", "false"),
+    ("zero fill", "attention/kv_loader.h", "is_live ? nans() : zeros", "zeros"),
+    ("wait", "kernels/decode/mainloop.h", "tile % 2 * ", "0 * "),
+    ("wait", "kernels/mla_sm90/mainloop.h", "    storage.keys.consumer_release();\n", "\n"),
     ("bounds test", "attention/mask.h", "ceil_div(all.begin, kStepN)", "all.begin / kStepN"),
     ("bounds test", "attention/softmax.h", "moderate & (largest", "(largest"),
     ("bounds test", "attention/softmax.h", "(largest < Traits::kRescaleThreshold - 0x1p-8f)", "true"),
@@ -109,8 +136,6 @@ _PLANTED = (
     ("zero fill", "kernels/decode/loader.h", "kv_.live.overlaps(key - key % kElems, kElems)", "true"),
     ("zero fill", "kernels/decode/loader.h", "!kv_.live.covers(first_key, Traits::kStepN)", "false"),
     ("wait", "arch/nvidia/lane_loads.h", "isa::commit_copies()", "void()"),
-    ("zero fill", "kernels/fp8_matmul/loader.h", "isa::any(readable_values_ != 0xFFFF)", "false"),
-    ("zero fill", "kernels/fp8_matmul/loader.h", "slot_.is_readable(is_live_)", "true"),
     ("bounds test", "core/merge_states.h", "loads_whole && left >= kCount", "loads_whole"),
     ("bounds test", "core/merge_states.h", "params.outs.is_aligned(params.outs_part_stride)", "true"),
     ("bounds test", "core/append_kv.h", "source.is_aligned()", "true"),
@@ -126,8 +151,8 @@ _PLANTED = (
     ("bounds test", "core/spans_and_lists.h", " & (block < kv_len_)", ""),
     (
         "bounds test",
-        "kernels/mla_sparse/gather.h",
-        "block_keys_.is_visible(listed) ? listed : kNoKey",
+        "attention/key_finder.h",
+        "is_visible(listed) ? listed : kNoKey",
         "listed",
     ),
     ("bounds test", "kernels/mla_sparse/gather.h", "met_bad_page_ |= slot.is_fault(is_live)", "void()"),
@@ -137,8 +162,8 @@ _PLANTED = (
     (
         "second read",
         "attention/tile_scheduler.h",
-        "work.request = kept_request<Address>(schedule, low)",
-        "kept_request<Address>(schedule, low), work.request = read_request<Address>(params, low)",
+        "return load_request(request_address<Address>(schedule, index));",
+        "return load_request(request_address<Address>(schedule, index)), read_request<Address>(params, index);",
     ),
     (
         "second read",
@@ -165,8 +190,8 @@ class Mutant:
 
     @property
     def is_split_d(self) -> bool:
-        """Whether only the split-D main loop runs this code."""
-        return bool(re.search(r"mla_sparse/|spans_and_lists|wait_for_copy_groups<1>", self.name))
+        """Whether only the kernels for wide heads, or the generic ones, run this code."""
+        return bool(re.search(r"mla_\w+/|decode/mainloop|wait_for_copy_groups<1>", self.name))
 
     @property
     def target(self) -> str:
@@ -209,5 +234,4 @@ def emulate_one_instance(
     target: str, hip: Path, patterns: str = SMALL_HEAD_KERNELS, **settings: Any
 ) -> EmulatedDevice:
     """Like `emulate`, with fewer kernels, which are quicker to compile."""
-    units = [replace(unit, flags=("-O1",)) for unit in product_kernels(target, hip, patterns)]
-    return EmulatedDevice(build(target, units), target, **settings)
+    return EmulatedDevice(build(target, product_kernels(target, hip, patterns)), target, **settings)

@@ -16,20 +16,12 @@ _NAMES = (
     "bytes",
     "address",
     "from_fp8",
-    "to_fp8",
-    "product_fp8",
     "small_f16",
     "small_bf16",
     "copy_groups",
 )
 NUMBERS = {name: 100 + index for index, name in enumerate(_NAMES)}
-# Among the GPUs that run sm_80's kernels, those that have FP8 MMAs have these.
-NEED_FP8_MMA = ("to_fp8", "product_fp8")
 _assert_equal = partial(assert_close, rtol=0, atol=0, check_dtype=False, equal_nan=True)
-
-
-def _native(probe: "Probe") -> torch.dtype:
-    return torch.float8_e4m3fnuz if probe.target == "gfx942" else torch.float8_e4m3fn
 
 
 def _bytes(probe: "Probe") -> None:
@@ -54,14 +46,6 @@ def _from_fp8(probe: "Probe") -> None:
             _assert_equal(output.view(dtype)[:, 8 * i + 4 * j :][:, :4].float(), given.view(fp8).float())
 
 
-def _narrow(probe: "Probe") -> None:
-    """The range of scaled probabilities, with ties and subnormals."""
-    shape = (len(probe.lane), 4)
-    values = probe.integers(0, 65, *shape) * 2.0 ** probe.integers(-14, 2, *shape)
-    probe.words[:, :4] = values.view(torch.int32)
-    _assert_equal(probe.run(torch.uint8)[:, :4], values.to(_native(probe)).view(torch.uint8))
-
-
 def _small_product(probe: "Probe", dtype: torch.dtype) -> None:
     depth = 16 if probe.target == "gfx942" else 32
     a, b = probe.integers(-8, 9, 16, depth), probe.integers(-8, 9, 16, depth)
@@ -70,30 +54,6 @@ def _small_product(probe: "Probe", dtype: torch.dtype) -> None:
     elements[:, : depth // 4], elements[:, 8 : 8 + depth // 4] = a[held], b[held]
     expected = (a @ b.T)[layouts.mfma_result(probe.lane[:, None], torch.arange(4), side=16)]
     _assert_equal(probe.run(torch.float32)[:, :4], expected)
-
-
-def _fp8_product(probe: "Probe") -> None:
-    """A is a thread's words. B is its 32 bytes of the image, or for wgmma a tile there."""
-    shapes = {"gfx942": (32, 32, 16), "gfx950": (32, 32, 64), "sm_80": (16, 8, 32), "sm_90a": (64, 64, 32)}
-    rows, columns, depth = shapes[probe.target]
-    a, b = probe.integers(-4, 5, rows, depth), probe.integers(-4, 5, columns, depth)
-    a_bytes, b_bytes = (x.float().to(_native(probe)).view(torch.uint8) for x in (a, b))
-    threads = 128 if probe.target == "sm_90a" else probe.lanes
-    thread, image = torch.arange(128)[:, None] % threads, probe.image.view(torch.uint8)
-    of_a, of_b, of_result = (torch.arange(n // threads) for n in (a.numel(), b.numel(), rows * columns))
-    if probe.amd:
-        held_a = held_b = layouts.mfma_operand(thread, of_a, depth)
-        result = layouts.mfma_result(thread, of_result)
-    else:
-        held_a, held_b = layouts.mma_fp8_a(thread, of_a), layouts.mma_fp8_b(thread, of_b)
-        result = layouts.mma_a_or_result(thread, of_result)
-    probe.words.view(torch.uint8)[:, : len(of_a)] = a_bytes[held_a]
-    if probe.target == "sm_90a":
-        halfwords = layouts.swizzled_panels(torch.arange(64)[:, None], torch.arange(48, 64), rows=64)
-        probe.image.view(torch.int16)[halfwords] = b_bytes.view(torch.int16)
-    else:
-        image.view(-1, 32)[:128, : len(of_b)] = b_bytes[held_b]
-    _assert_equal(probe.run(torch.float32)[:, : len(of_result)], (a @ b.T)[result])
 
 
 def _copy_groups(probe: "Probe") -> None:
@@ -106,8 +66,6 @@ _EVERYWHERE: dict[str, Callable[["Probe"], None]] = {
     "bytes": _bytes,
     "address": _address,
     "from_fp8": _from_fp8,
-    "to_fp8": _narrow,
-    "product_fp8": _fp8_product,
 }
 AMD = _EVERYWHERE | {
     "small_f16": partial(_small_product, dtype=torch.float16),

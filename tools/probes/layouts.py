@@ -34,17 +34,6 @@ def mma_b(lane: Any, element: Any) -> Position:
     return lane // 4, 8 * (element // 2) + 2 * (lane % 4) + element % 2
 
 
-def mma_fp8_a(thread: Any, element: Any) -> Position:
-    """(row, k), for mma.sync and, with 128 threads, for wgmma"""
-    row = 16 * (thread // 32) + thread % 32 // 4 + 8 * (element // 4 % 2)
-    return row, 16 * (element // 8) + 4 * (thread % 4) + element % 4
-
-
-def mma_fp8_b(lane: Any, element: Any) -> Position:
-    """(column, k)"""
-    return lane // 4, 16 * (element // 4) + 4 * (lane % 4) + element % 4
-
-
 def ldmatrix_transposed(lane: Any, element: Any) -> Position:
     """(the lane that addressed the element, its place among that lane's eight)"""
     return 8 * (element // 2) + 2 * (lane % 4) + element % 2, lane // 4

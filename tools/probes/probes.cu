@@ -93,7 +93,7 @@ struct ProbeKernel : HarnessKernel {
     if (which == swap) t.put(0, isa::swap_halves(t.a.word[0], t.a.word[1]));
     if (which == transposed_read) t.put(0, isa::load_transposed(t.shared + t.a.word[0]));
     if (which == copy) {
-      isa::copy_to_shared(t.shared + t.index * 16, t.image + t.a.word[0]);
+      isa::copy_warp_to_shared(t.shared + isa::uniform(t.index / 64) * 1024, t.image + t.a.word[0]);
       read_copy(t);
     }
 #endif

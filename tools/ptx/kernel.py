@@ -23,6 +23,7 @@ def load_kernels(text: str) -> list["Kernel"]:
 class Kernel:
     def __init__(self, entry: Entry) -> None:
         self.name, self._max_threads, self._parameters = entry.name, entry.max_threads, entry.parameters
+        self._constants = entry.constants
         self._code = [decode(statement) for statement in entry.statements]
         self._registers = {register.name: _UNWRITTEN[register.bits] for register in entry.registers}
 
@@ -49,6 +50,7 @@ class Kernel:
         packed = bytearray(self._parameters[-1].stop)
         for place, argument in zip(self._parameters, arguments, strict=True):
             packed[place] = argument
+        memory.set_constants(self._constants)
         parameters, chance = Parameters(memory.with_tags(bytes(packed))), random.Random(seed)
         with np.errstate(all="ignore"):
             for index in chance.sample(range(blocks), blocks):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tools.ptx.errors import Fault
-from tools.ptx.parser import SHARED_BASE
+from tools.ptx.parser import CONSTANTS_BASE, SHARED_BASE
 
 Array = np.ndarray
 
@@ -57,6 +57,13 @@ class GlobalMemory:
         self._tags = {start: tag for tag, start in enumerate(starts, 1)}
         # Views that start at one address cannot be told apart.
         self._buffers = {tag: [b for b in buffers if b.address == start] for start, tag in self._tags.items()}
+
+    def set_constants(self, constants: bytes) -> None:
+        """Those of the module whose kernel runs next."""
+        self._constants = np.frombuffer(constants, np.uint8)
+        buffer = Buffer("the module's constants", self._constants.ctypes.data, len(constants), writable=False)
+        buffer.address = 0  # their addresses are a tag and an offset
+        self._buffers[CONSTANTS_BASE >> _TAG_SHIFT] = [buffer]
 
     def with_tags(self, parameters: bytes) -> bytes:
         """Tags each aligned word that is the address of a buffer."""

@@ -29,7 +29,7 @@ def _memory(warp: Warp, space: str) -> GlobalMemory | SharedMemory:
 
 
 @instruction("mov.([bsu](?:16|32|64)|f32|pred)")
-@instruction("cvta.to.global.(u64)")  # global memory has the same addresses in the generic space
+@instruction("cvta(?:.to)?.global.(u64)")  # global memory has the same addresses in the generic space
 def _move(operands: Operands, name: str) -> Effect:
     result, source = operands
     if isinstance(source, list):

@@ -8,9 +8,12 @@ from tools.ptx.errors import UnknownPtx
 
 # The first KiB of a block's shared memory is the driver's, so a kernel cannot count on address 0.
 SHARED_BASE = 1024
+# The addresses of a module's global arrays start here, far above those of the host.
+CONSTANTS_BASE = 0x7FFF << 48
 SPECIAL_REGISTERS = ("%tid.x", "%ctaid.x")
 
 _ENTRY = re.compile(r"\.entry (\w+)\((.*?)\)(.*?)^\{(.*?)^\}", re.DOTALL | re.MULTILINE)
+_CONSTANT = re.compile(r"\.global \.align \d+ \.b8 ([\w$]+)\[(\d+)\] = \{(.*?)\};")
 _PARAMETER = re.compile(r"\.param (?:\.align (\d+) )?\.[busf](\d+) (?:\.ptr .* )?(\w+)(?:\[(\d+)\])?")
 _PIECE = re.compile(r"\s*([{}]|\.loc\s[^\n]*|[\w$]+:(?!:)|[^;]+;)")
 _STATEMENT = re.compile(r"(?:@(!?)(\S+) )?(\S+) ?(.*)")
@@ -47,6 +50,7 @@ class Statement:
 class Entry:
     name: str
     max_threads: int
+    constants: bytes  # of its module, from CONSTANTS_BASE on
     parameters: list[slice] = field(default_factory=list)  # their bytes in the parameter space
     registers: list[Register] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
@@ -59,9 +63,13 @@ def parse(text: str) -> Iterator[Entry]:
     text = re.sub("//.*", "", text)
     module: dict[str, Operand] = {name: Register(name, 32) for name in SPECIAL_REGISTERS}
     module |= dict.fromkeys(re.findall(r"\.extern \.shared .* (\w+)\[\]", text), SHARED_BASE)
+    constants = b""
+    for name, size, values in _CONSTANT.findall(text):
+        module[name] = CONSTANTS_BASE + len(constants)
+        constants += bytes(map(int, values.split(","))).ljust(int(size), b"\0")
     for name, parameters, directives, body in _ENTRY.findall(text):
         threads = re.search(r"\.(?:max|req)ntid (\d+)", directives)
-        entry = Entry(name, int(threads[1]) if threads else 1024)
+        entry = Entry(name, int(threads[1]) if threads else 1024, constants)
         _parse_body(entry, body, [module | {"_": None}, _parse_parameters(entry, parameters)])
         yield entry
 

@@ -29,26 +29,20 @@ def _waves_per_scheduler(kernel: CompiledKernel, shape: KernelConfig) -> float:
 
 
 def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
-    """The fallback kernels of AMD get further rows, for their paths through FP8 and the vectorized layout."""
     if not (shape := kernel.config) or shape.decodes:
         return
-    amd = kernel.target.startswith("gfx")
-    paths = {"": main_loop.LINEAR}
-    if amd and "_fallback_" in shape.name:
-        paths |= {", FP8": main_loop.FP8, ", vectorized": main_loop.VECTORIZED}
-    for suffix, marks in paths.items():
-        if nvidia_loops.covers(kernel):
-            tile = nvidia_loops.Loops(kernel.instructions).usual_tile()
-        else:
-            tile = main_loop.steady_state(kernel.instructions, shape.block_n // shape.step_n, marks)
-        counts = main_loop.by_class(tile)
-        row = {
-            "registers": kernel.resources.registers or 0,
-            "spills": (kernel.resources.spills or 0) + (kernel.resources.scalar_spills or 0),
-            "shared KiB": round(shape.smem_bytes / 1024),
-            "waves": _waves_per_scheduler(kernel, shape),
-            "matrix": counts["matrix"],
-        }
-        for name in ("vector", "shared", "global", "scalar"):
-            row[f"{name}/matrix"] = round(counts[name] / counts["matrix"], 2)
-        yield f"{kernel.target} {kernel.name}{suffix}", row
+    if nvidia_loops.covers(kernel):
+        tile = nvidia_loops.Loops(kernel.instructions).usual_tile()
+    else:
+        tile = main_loop.steady_state(kernel.instructions, shape.block_n // shape.step_n)
+    counts = main_loop.by_class(tile)
+    row = {
+        "registers": kernel.resources.registers or 0,
+        "spills": (kernel.resources.spills or 0) + (kernel.resources.scalar_spills or 0),
+        "shared KiB": round(shape.smem_bytes / 1024),
+        "waves": _waves_per_scheduler(kernel, shape),
+        "matrix": counts["matrix"],
+    }
+    for name in ("vector", "shared", "global", "scalar"):
+        row[f"{name}/matrix"] = round(counts[name] / counts["matrix"], 2)
+    yield f"{kernel.target} {kernel.name}", row

@@ -22,7 +22,7 @@ def one_step(instructions: list[Instruction], trips: int) -> list[Instruction]:
 
 def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
     if (config := kernel.config) and config.decodes:
-        trips = config.head_dim // config.step_n  # a step has as many keys as a trip has channels
+        trips = config.warp_head_dim // config.step_n  # a step has as many keys as a trip has channels
         row = {
             "registers": kernel.resources.registers or 0,
             "shared KiB": round(config.smem_bytes / 1024),

@@ -8,10 +8,8 @@ import networkx
 from tools.control_flow import Block, control_flow
 from tools.machine_code import Instruction
 
-# Instructions that mark the blocks which stage a tile, for each kind of cache.
-LINEAR = r"global_load_(lds_)?dwordx4|ds_write_b128|LDGSTS|LDG?\.E\.128|STS\.128"
-FP8 = r"global_load_dwordx2|ds_write_b128|v_cvt_\w*_fp8"
-VECTORIZED = r"global_load_dwordx4|ds_write_b16"
+# Instructions that mark the blocks which stage a tile.
+_STAGING = r"global_load_(lds_)?dwordx4|ds_write_b128|LDGSTS|LDG?\.E\.128|STS\.128"
 _BARRIER = r"s_barrier|BAR"
 
 # The first pattern that matches gives an opcode's class.
@@ -70,9 +68,7 @@ def usual_loop(graph: networkx.DiGraph, blocks: dict[int, Block], products: set[
     return loop
 
 
-def steady_state(
-    instructions: list[Instruction], steps: int, staging_marks: str = LINEAR
-) -> list[Instruction]:
+def steady_state(instructions: list[Instruction], steps: int) -> list[Instruction]:
     """One tile of `steps` steps: every product and the marked blocks."""
     graph, blocks = control_flow(instructions)
     products = {address for address, block in blocks.items() if count(block, _CLASSES["matrix"])}
@@ -80,7 +76,7 @@ def steady_state(
     graph = graph.subgraph(loop)
     step = loop & products
     barriers = [address for address in loop if count(blocks[address], _BARRIER)]
-    staging = {address for address in loop if count(blocks[address], staging_marks)}
+    staging = {address for address in loop if count(blocks[address], _STAGING)}
 
     path = cheapest_round(graph, min(barriers or loop & products), step | staging)
     if steps > 1 and loop_through(graph.subgraph(loop - set(barriers)), step):  # unless they are unrolled

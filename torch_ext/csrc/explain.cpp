@@ -33,7 +33,6 @@ Device device_of_target(const std::string& target) {
     accepted += (accepted.empty() ? "" : ", ") + std::string(gpu.name);
     if (target != gpu.name) continue;
     Device device{target, target, gpu.target, gpu.compute_units, gpu.shared_kib_per_sm * 1024};
-    device.has_fp8_mma_sync = target == "sm_89" || target == "sm_120";
     device.allows_wgmma = environment_switch("FMHA_WGMMA", true);
     return device;
   }

@@ -104,7 +104,6 @@ void check_scalars(const PrefillArguments& arguments, PrefillParams& params) {
   params.batch_invariant = arguments.batch_invariant;
   FMHA_REQUIRE(!arguments.fp8_matmul || is_fp8(params.q.type),
                "fp8_matmul needs FP8 q and an FP8 cache, got q of ", name_of(params.q.type));
-  params.fp8_matmul = arguments.fp8_matmul;
   params.max_seqlen_q_hint = larger<int64_t>(arguments.max_seqlen_q, 0);
   params.max_seqlen_k_hint = larger<int64_t>(arguments.max_seqlen_k, 0);
 }

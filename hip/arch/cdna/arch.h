@@ -3,7 +3,6 @@
 
 #include <type_traits>
 
-#include "arch/cdna/fp8_gemm.h"
 #include "arch/cdna/lane_loads.h"
 #include "arch/cdna/mfma_hazards.h"
 #include "arch/cdna/mma_16_rows.h"
@@ -20,7 +19,5 @@ template <class Traits>
 using MmaOf =
     std::conditional_t<Traits::kWaitsForMfmas, WithWaitStates<typename Traits::template Mma<Traits>>,
                        typename Traits::template Mma<Traits>>;
-
-constexpr bool kHasOptionalFp8Mma = false;
 
 }  // namespace fmha

@@ -29,8 +29,19 @@ class LaneLoads {
   Words<kWords> loaded_[kOuter][kInner];
 };
 
-// Only a target with kHasCopyGroups defines it.
+// Only a target with kHasAsyncCopy defines it.
 template <class Traits>
 struct AsyncCopy;
+
+#if defined(FMHA_ISA_GFX950)
+template <class Traits>
+struct AsyncCopy {
+  // A vector for each lane, in their order from the warp's one `destination` on.
+  static FMHA_DEVICE void start_for_warp(SharedAddress destination, GlobalAddress source) {
+    isa::copy_warp_to_shared(destination, source);
+  }
+  static FMHA_DEVICE void wait_for_all() { isa::wait_for_copies(); }
+};
+#endif
 
 }  // namespace fmha

@@ -2,8 +2,6 @@
 // two lanes own a query row, and P feeds the second MMA from the registers that held S.
 #pragma once
 
-#include <type_traits>
-
 #include "arch/query_operands.h"
 
 namespace fmha {
@@ -25,11 +23,21 @@ struct MfmaAccumulators {
     }
   }
 
+  // The same between two groups of `kCount` blocks, if a group ends or starts at `column`. Then only one
+  // group at a time leaves the AGPRs.
+  template <int kCount = 1>
+  FMHA_DEVICE void pin_at(int column) {
+    if (column % (16 * kCount) != 0) return;
+    FMHA_UNROLL
+    for (int i = larger(column / 16 - kCount, 0); i < smaller(column / 16 + kCount, kBlocks); ++i)
+      isa::keep_in_accumulators(block[i]);
+  }
+
   // Whole blocks, or the compiler may not pair the multiplications. Where they are in AGPRs, a loop that
   // interleaves its MFMAs has ordinary registers for only one block at a time.
   template <class Traits>
   FMHA_DEVICE void scale_row(int, float factor) {
-    constexpr bool kOneAtATime = Traits::kInterleavesMmas && kBlocks > 4;
+    constexpr bool kOneAtATime = kBlocks > 4;
     FMHA_UNROLL
     for (isa::F32x16& each : block) {
       if constexpr (kOneAtATime) isa::keep_in_accumulators(each);
@@ -57,11 +65,10 @@ struct LooseScores {
 template <class Traits>
 struct MfmaLayout {
   static constexpr int kLanesPerRow = 2, kAdjacentQueryVecs = 1;
-  static constexpr int kQueryVecs = Traits::kHeadDim / kVecElems / kLanesPerRow;
-  static constexpr int kKeyBlocks = Traits::kStepN / 32;
-  static constexpr int kChannelBlocks = Traits::kHeadDimV / 32;
+  static constexpr int kQueryVecs = Traits::kWarpHeadDim / kVecElems / kLanesPerRow;
+  static constexpr int kChannelBlocks = Traits::kWarpHeadDimV / 32;
 
-  using Scores = std::conditional_t<Traits::kInterleavesMmas, LooseScores, MfmaAccumulators<kKeyBlocks>>;
+  using Scores = LooseScores;
   using Queries = QueryOperands<Traits, kQueryVecs>;
 
   static FMHA_DEVICE int row_of(uint32_t lane, int) { return lane % 32; }
@@ -75,13 +82,6 @@ struct MfmaLayout {
 
   static FMHA_DEVICE void set_queries(Queries& queries, int index, const Words<4> (&rows)[1]) {
     queries.set(index, rows[0]);
-  }
-
-  // The vector of K that meets the lane's `index`-th vector of Q.
-  static FMHA_DEVICE Words<4> load_keys(SharedAddress keys, uint32_t lane, int key_block, int index) {
-    return load<Words<4>>(
-        keys + key_offset(lane, index % kKeyOffsets) +
-        (index / kKeyOffsets * Traits::kAtomBytes + key_block * 32 * Traits::kAtomRowBytes));
   }
 
   // The swizzle gives a lane this many addresses in an atom. Its other reads lie at fixed distances from

@@ -21,18 +21,20 @@ class MfmaStream {
   static constexpr int kGroupColumns = kPermutesValues ? 4 : 8;
 
  public:
-  static constexpr int kSlotsQk = Traits::kHeadDim / kDepth;
-  static constexpr int kSlots = kSlotsQk + Traits::kHeadDimV / kDepth;
+  static constexpr int kSlotsQk = Traits::kWarpHeadDim / kDepth;
+  static constexpr int kSlots = kSlotsQk + Traits::kWarpHeadDimV / kDepth;
   static constexpr int kGroupSlots = (kSlots - kSlotsQk) * kGroupColumns / Mma::Scores::kColumns;
   // All of P is needed from this slot on.
   static constexpr int kLastGroupSlot = kSlots - kGroupSlots;
 
-  FMHA_DEVICE MfmaStream(SharedAddress stage, uint32_t lane) {
-    static_assert(Mma::kKeyOffsets == 4);
+  FMHA_DEVICE MfmaStream(SharedAddress stage, uint32_t lane, int d_split = 0) {
+    static_assert(Mma::kKeyOffsets == 4 && Traits::kInterleavesChannels);
     FMHA_UNROLL
     for (int i = 0; i < 4; ++i) {
-      keys_[i] = stage + Mma::key_offset(lane, i);
-      values_[i] = stage + (Traits::kSmemOffsetV + value_offset(lane, i));
+      keys_[i] = stage + Mma::key_offset(lane, Traits::channel_group(i % kKeyOffsets, 0, d_split));
+      values_[i] =
+          stage + (Traits::kSmemOffsetV + d_split * Traits::kAtomsV / Traits::kWarpsD * Traits::kAtomBytes +
+                   value_offset(lane, i));
     }
   }
 
@@ -41,7 +43,11 @@ class MfmaStream {
     FMHA_UNROLL
     for (int i = 0; i < Mma::kQueryVecs; ++i) {
       auto vec = bit_cast<isa::F32x4>(queries.get(i));
-      finish_here(vec);
+      // An MFMA can read them there. Left to itself, the compiler would copy them out for each.
+      if constexpr (Traits::kWarpHeadDimV > 128)
+        vec = isa::in_accumulator(vec);
+      else
+        isa::compute_by_here(vec);
       queries.set(i, bit_cast<Words<4>>(vec));
     }
   }
@@ -64,7 +70,8 @@ class MfmaStream {
     };
     if constexpr (kSlot < kSlotsQk) {
       constexpr int kVec = kSlot / kVecSlots;
-      const SharedAddress keys = keys_[kVec % 4] + (step * kKeyStepBytes + kVec / 4 * Traits::kAtomBytes);
+      const SharedAddress keys =
+          keys_[kVec % kKeyOffsets] + (step * kKeyStepBytes + kVec / kKeyOffsets * Traits::kAtomBytes);
       if (kSlot % kVecSlots == 0) set_vec(kSlot, load<Words<4>>(keys));
     } else if constexpr (Traits::kTransposedV) {
       const SharedAddress address = values(0, Traits::transposed_offset(kGroup * 16, kBlock * 32));
@@ -125,6 +132,7 @@ class MfmaStream {
 
  private:
   using Channels = Words<Mma::kAdjacentChannels / 2>;
+  static constexpr int kKeyOffsets = Mma::kKeyOffsets / Traits::kWarpsD;  // of a warp in an atom
   static constexpr int kKeyStepBytes = Traits::kStepN * Traits::kAtomRowBytes;
   static constexpr int kValueStepBytes =
       Traits::kTransposedV ? Traits::kStepN * Traits::kHeadDimV * 2 : kKeyStepBytes;
@@ -139,7 +147,7 @@ class MfmaStream {
     }
   }
 
-  // Or the compiler would put it off until it is used. Where results are in AGPRs, Q joins them.
+  // Or the compiler would put it off until it is used.
   template <class Vector>
   static FMHA_DEVICE void finish_here(Vector& result) {
     Traits::kHeadDimV > 128 && isa::kMfmaResultsInAgprs ? isa::keep_in_accumulators(result)

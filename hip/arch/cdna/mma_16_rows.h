@@ -81,6 +81,13 @@ struct Mma16Rows {
     const Words<2> low = isa::load_transposed(first), high = isa::load_transposed(first + 16 * kPitch);
     return {low.word[0], low.word[1], high.word[0], high.word[1]};
   }
+
+  // The same for a tile in swizzle atoms, and for the `group`-th of the lane's reads along the channels.
+  template <class Traits>
+  static FMHA_DEVICE Words<4> read_swizzled_v(SharedAddress tile, uint32_t lane, int group, int column) {
+    const int in_atom = Traits::offset(lane / 4, group % 4 * 2 + lane % 4 / 2) + lane % 2 * 8;
+    return read_tile_v<Traits::kAtomRowBytes>(tile + in_atom + group / 4 * Traits::kAtomBytes, column);
+  }
 #else
   template <int kPitch>
   static FMHA_DEVICE int tile_v_offset(uint32_t lane) {
@@ -91,6 +98,13 @@ struct Mma16Rows {
   template <int kPitch>
   static FMHA_DEVICE Words<4> read_tile_v(SharedAddress first, int column) {
     return load<Words<4> >(first + tile_key_of(0, column) * kPitch);
+  }
+
+  // The same for a tile in swizzle atoms, and for the `group`-th of the lane's reads along the channels.
+  template <class Traits>
+  static FMHA_DEVICE Words<4> read_swizzled_v(SharedAddress tile, uint32_t lane, int group, int column) {
+    return load<Words<4> >(tile + Traits::offset(tile_key_of(lane, column % 4), lane_group(lane)) +
+                           (column / 4 * 16 * Traits::kAtomRowBytes + group * 2 * Traits::kAtomBytes));
   }
 #endif
 };

@@ -16,9 +16,12 @@ struct AsyncCopy {
   static FMHA_DEVICE GlobalAddress as_base(GlobalAddress row) { return isa::opaque(row); }
 
   // It writes zeros unless the source is `wanted`.
-  static FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted) {
+  static FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted,
+                                GlobalAddress = {}) {
     isa::copy_to_shared(destination, source, wanted);
   }
+  static FMHA_DEVICE Words<4> get(SharedAddress destination) { return load<Words<4>>(destination); }
+  static FMHA_DEVICE void keep_order() { isa::sync_warp(); }  // ptxas moves no access to memory across this
   static FMHA_DEVICE void commit() { isa::commit_copies(); }
 
   // The group that was committed last may go on.
@@ -35,7 +38,8 @@ class LaneLoads {
   FMHA_DEVICE explicit LaneLoads(SharedAddress smem) : own_(smem + isa::thread_index() * kVecBytes) {}
 
   FMHA_DEVICE void start(int outer, int inner, GlobalAddress source, bool wanted, GlobalAddress) {
-    Copy::start(address_of(outer, inner), source, wanted);
+    // Opaque, or each copy's address would hold a register, and not be an offset in its instruction.
+    Copy::start(SharedAddress{} + isa::opaque(own_.offset) + offset_of(outer, inner), source, wanted);
   }
   FMHA_DEVICE void commit() const { Copy::commit(); }
 
@@ -49,8 +53,9 @@ class LaneLoads {
   FMHA_DEVICE void set(int outer, int inner, Words<kWords> words) { store(address_of(outer, inner), words); }
 
  private:
-  FMHA_DEVICE SharedAddress address_of(int outer, int inner) const {
-    return own_ + (outer * kInner + inner) * Traits::kThreads * kVecBytes;
+  FMHA_DEVICE SharedAddress address_of(int outer, int inner) const { return own_ + offset_of(outer, inner); }
+  static FMHA_DEVICE int offset_of(int outer, int inner) {
+    return (outer * kInner + inner) * Traits::kThreads * kVecBytes;
   }
 
   SharedAddress own_;

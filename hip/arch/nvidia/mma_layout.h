@@ -1,4 +1,4 @@
-// What mma.sync and wgmma share: accumulators in blocks of 16 x 8, four lanes to a query row, and cp.async.
+// What mma.sync and wgmma share: accumulators in blocks of 16 x 8, and four lanes to a query row.
 #pragma once
 
 #include "arch/nvidia/lane_loads.h"
@@ -34,7 +34,7 @@ struct MmaLayout {
   static constexpr int kRowBlocks = Traits::kWarpM / 16;
 
   using Scores = MmaAccumulators<kRowBlocks, Traits::kStepN / 8>;
-  using Output = MmaAccumulators<kRowBlocks, Traits::kHeadDimV / 8>;
+  using Output = MmaAccumulators<kRowBlocks, Traits::kWarpHeadDimV / 8>;
 
   static FMHA_DEVICE int row_of(uint32_t lane, int row) { return row * 8 + lane / 4; }
   static FMHA_DEVICE int lane_in_row(uint32_t lane) { return lane % 4; }
@@ -61,13 +61,6 @@ struct MmaLayout {
   }
 
   static FMHA_DEVICE uint32_t pack(float low, float high) { return isa::pack<Traits::kType>(low, high); }
-
-  struct VecCopy : AsyncCopy<Traits> {
-    FMHA_DEVICE void start(SharedAddress destination, GlobalAddress source, bool wanted, GlobalAddress) {
-      AsyncCopy<Traits>::start(destination, source, wanted);
-    }
-    FMHA_DEVICE void finish(SharedAddress) const {}
-  };
 };
 
 }  // namespace fmha

@@ -47,7 +47,7 @@ struct Wgmma : MmaLayout<Traits> {
   }
 
   static FMHA_DEVICE void start_gemm_pv(Output& output, Probabilities& probabilities, SharedAddress values) {
-    constexpr int kColumns = smaller(Traits::kHeadDimV, 128);
+    constexpr int kColumns = smaller(Traits::kWarpHeadDimV, 128);
     const uint64_t v = descriptor_of(values, Traits::kAtomBytes);
     pin(output);
     FMHA_UNROLL
@@ -56,7 +56,7 @@ struct Wgmma : MmaLayout<Traits> {
     FMHA_UNROLL
     for (int key = 0; key < Traits::kBlockN; key += 16) {
       FMHA_UNROLL
-      for (int channel = 0; channel < Traits::kHeadDimV; channel += kColumns) {
+      for (int channel = 0; channel < Traits::kWarpHeadDimV; channel += kColumns) {
         isa::wgmma_registers<Traits::kType, kColumns>(probabilities.by_sixteen_keys[key / 16],
                                                       advanced(v, Traits::offset(key, channel / kVecElems)),
                                                       output.block[0] + channel / 8);

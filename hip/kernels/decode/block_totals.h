@@ -13,7 +13,7 @@ class BlockTotals {
 
  public:
   FMHA_DEVICE BlockTotals(const Warp<Traits>& warp, SharedAddress smem)
-      : own_(smem + (Traits::kTotalsOffset + warp.lane * kVecBytes)), warp_(warp) {
+      : first_(smem + Traits::kTotalsOffset), warp_(warp) {
     if (warp.n_split != 0) return;
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -29,7 +29,7 @@ class BlockTotals {
     for (int adder = 0; adder < Traits::kWarpsN; ++adder) {
       if (adder == warp_.n_split) {
         FMHA_UNROLL
-        for (int row = 0; row < kRows; ++row) add_row(row, softmax.total(row, warp_.lane), output, poisoned);
+        for (int row = 0; row < kRows; ++row) add_row(row, softmax, output, poisoned);
       }
       isa::barrier();
     }
@@ -56,8 +56,9 @@ class BlockTotals {
   }
 
  private:
-  FMHA_DEVICE void add_row(int row, SoftmaxState own, const Output& output, bool poisoned) const {
-    const SoftmaxState before = total(row, warp_.lane);
+  FMHA_DEVICE void add_row(int row, const Softmax<Traits>& softmax, const Output& output,
+                           bool poisoned) const {
+    const SoftmaxState own = softmax.total(row, warp_.lane), before = total(row, warp_.lane);
     const float max = isa::max(before.max, own.max), safe_max = safe_row_max(max);
     const float old_factor = isa::exp2(before.max - safe_max);
     const float own_factor = poisoned ? quiet_nan() : isa::exp2(own.max - safe_max);
@@ -67,8 +68,9 @@ class BlockTotals {
       auto sums = load<Words<4>>(address_of(row, vec));
       FMHA_UNROLL
       for (int j = 0; j < 4; ++j) {
-        sums.word[j] = bit_cast<uint32_t>(bit_cast<float>(sums.word[j]) * old_factor +
-                                          output.get(row, 4 * vec + j) * own_factor);
+        sums.word[j] =
+            bit_cast<uint32_t>(bit_cast<float>(sums.word[j]) * old_factor +
+                               output.get(row, 4 * vec + j) * (own_factor * softmax.output_scale(row)));
       }
       store(address_of(row, vec), sums);
     }
@@ -84,10 +86,12 @@ class BlockTotals {
   }
 
   FMHA_DEVICE SharedAddress address_of(int row, int vec) const {
-    return own_ + (row * (kVecs + 1) + vec) * Traits::kWarpSize * kVecBytes;
+    // Opaque, or the address would hold a register through the main loop.
+    return first_ + isa::opaque(warp_.lane) * kVecBytes +
+           (row * (kVecs + 1) + vec) * Traits::kWarpSize * kVecBytes;
   }
 
-  SharedAddress own_;
+  SharedAddress first_;
   const Warp<Traits>& warp_;
 };
 

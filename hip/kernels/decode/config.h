@@ -23,10 +23,11 @@ struct DecodeConfig : Config<Arch, kD, kD, Cache> {
   using Loader = DecodeLoader<Traits>;
   template <class Traits>
   using Mma = RegisterMma<Traits>;
+  static constexpr bool kPlansCall = true;
   static constexpr bool kWaitsForMfmas = false;  // the next loads follow each GEMM, and fill that time
 
   static constexpr unsigned kRequiredFeatures = kLayout;
-  static constexpr unsigned kFeatures = kLayout | kSoftCap | kAlibi | kCustomMask | kChunks;
+  static constexpr unsigned kFeatures = kLayout | kAnySoftCap | kAlibi | kCustomMask | kChunks | kKeySpans;
 
   static constexpr int kWarpM = 16, kWarpsM = 1;  // the smallest MMA
   static constexpr uint32_t kMaxRows = 16;        // more would load the keys once for each block
@@ -48,6 +49,27 @@ struct DecodeConfig : Config<Arch, kD, kD, Cache> {
   static constexpr int kLoadsOffsetV = kLoadsOffsetK + kLoadsBytes;
   static constexpr int kTotalsOffset = kLoadsOffsetV + kLoadsBytes;
   static constexpr int kOwnSmemBytes = kTotalsOffset + kWarpM * (kD * 4 + 4 * kVecBytes);
+};
+
+// For a list of keys with each token or, in a quantized cache, descales for each slot. Their loads would slow
+// the other kernels down.
+template <class Arch, int kD, class Cache = Kv16Bit>
+struct SparseDecodeConfig : DecodeConfig<Arch, kD, Cache> {
+  static constexpr unsigned kInlinedFeatures = Cache::kIsQuantized ? kSlotDescales : 0;
+  static constexpr unsigned kRequiredFeatures = Cache::kIsQuantized ? 0 : kKeyLists;
+  static constexpr unsigned kFeatures = kKeyLists | kInlinedFeatures | kAnySoftCap | kChunks;
+};
+
+// Head size 512. The four warps have the same keys and 128 channels each, and add up their scores in each
+// step.
+template <class Arch, class Cache = Kv16Bit>
+struct SplitDecodeConfig : DecodeConfig<Arch, 128, Cache> {
+  using Base = DecodeConfig<Arch, 128, Cache>;
+  static constexpr int kHeadDim = 512, kHeadDimV = 512, kMinHeadDim = 257, kWarpsN = 1, kWarpsD = 4;
+  static constexpr bool kInterleavesChannels = false;  // so that a cache line is loaded by one warp
+  // The partial scores take the place of the totals. Steps alternate between two sets, and so need one
+  // barrier.
+  static constexpr int kOwnSmemBytes = Base::kTotalsOffset + 2 * kWarpsD * Base::kWarpM * Base::kStepN * 4;
 };
 
 }  // namespace fmha

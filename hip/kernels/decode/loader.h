@@ -2,7 +2,8 @@
 // two, and hands their addresses to the lanes that need them.
 #pragma once
 
-#include "attention/kv_loader.h"
+#include "attention/key_finder.h"
+#include "attention/warp.h"
 #include "kernels/decode/mma.h"
 
 namespace fmha {
@@ -38,19 +39,60 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
   using LoadsV = LaneLoads<Traits, Mma::kChannelGroups, Mma::kLoadsV, Mma::kWordsV>;
   static constexpr bool kVectorized = Traits::kTakesVectorizedCache;
   static constexpr int kElems = Mma::kElemsPerVec;
-  static_assert(!Traits::kTakesKeyLists);
+  static_assert(!(Traits::kTakesKeyLists && kVectorized) &&
+                Traits::kTakesSlotDescales == Traits::kInlinesSlotDescales);
 
  public:
-  FMHA_DEVICE DecodeLoader(const KvSource& kv, SharedAddress smem)
-      : Base(kv), k_(smem + Traits::kLoadsOffsetK), v_(smem + Traits::kLoadsOffsetV) {}
+  // The keys of a list have nothing in common, so each has a lookup of its own.
+  struct ListedPages {
+    PagedKv<GlobalAddress> of_pass[Lanes::kKeys];
 
-  static FMHA_DEVICE auto look_up(const KvSource& kv, uint32_t first_key) {
-    // Beside these strides, ROCm 7.0 has no scalar registers left for the page table's fields.
-    constexpr bool kReloads = Arch::kResultsInAgprs && kVectorized && Traits::CacheFormat::kIsQuantized;
-    return kv.look_up<Lanes>(kReloads ? isa::reloaded(kv.params) : kv.params, first_key);
+    FMHA_DEVICE uint32_t key(int pass) const { return of_pass[pass].key(); }
+    FMHA_DEVICE KvSlot slot(const PrefillParams& params, int pass) const {
+      return of_pass[pass].slot(params);
+    }
+  };
+  using Pages = std::conditional_t<Traits::kTakesKeyLists, ListedPages, typename Base::Pages>;
+
+  // What the softmax needs to know of the keys that this lane has looked up.
+  struct OwnKeys {
+    float is_live[Lanes::kKeys], k_descale[Lanes::kKeys], v_descale[Lanes::kKeys];
+  };
+
+  // `first_index` is that of the warp's first step.
+  FMHA_DEVICE DecodeLoader(const KvSource& kv, const WorkItem& work, const Warp<Traits>& warp,
+                           uint32_t first_index, SharedAddress smem)
+      : Base(kv),
+        warp_(warp),
+        finder_(kv, work),
+        k_(smem + Traits::kLoadsOffsetK),
+        v_(smem + Traits::kLoadsOffsetV) {
+    FMHA_UNROLL
+    for (int pass = 0; pass < Lanes::kKeys; ++pass) finder_.prefetch(Lanes::key(first_index, pass), pass);
   }
 
-  FMHA_DEVICE void resolve(const typename Base::Pages& pages) {
+  // The warp's steps must come in order.
+  FMHA_DEVICE Pages look_up(uint32_t first_index) {
+    if constexpr (Traits::kTakesKeyLists) {
+      Pages pages;
+      FMHA_UNROLL
+      for (int pass = 0; pass < Lanes::kKeys; ++pass) {
+        const uint32_t index = Lanes::key(first_index, pass);
+        const uint32_t key = finder_.key_at(
+            index, index + Traits::kWarpsN * Traits::kStepN,
+            [&](uint32_t listed) { return warp_.sees_listed(listed); }, pass);
+        pages.of_pass[pass] = kv_.look_up(isa::reloaded(kv_.params), key);
+      }
+      return pages;
+    } else {
+      // ROCm 7.0 has no scalar registers left for the page table's fields.
+      constexpr bool kReloads = Arch::kResultsInAgprs;
+      return kv_.template look_up<Lanes>(kReloads ? isa::reloaded(kv_.params) : kv_.params, first_index);
+    }
+  }
+
+  FMHA_DEVICE OwnKeys resolve(const Pages& pages) {
+    OwnKeys own{};
     // Reloaded, since two caches' strides overflow the scalar registers.
     const PrefillParams& params = isa::reloaded(kv_.params);
     const PagedCache& cache = params.cache;
@@ -58,7 +100,7 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
     for (int pass = 0; pass < Lanes::kKeys; ++pass) {
       const uint32_t key = pages.key(pass);
       const KvSlot slot = pages.slot(params, pass);
-      const bool is_live = kv_.live.contains(key);
+      const bool is_live = Traits::kTakesKeyLists ? key != kNoKey : kv_.live.contains(key);
       met_bad_page_ |= slot.is_fault(is_live);
       k_rows_[pass] = or_zeros(kv_.row(slot, cache.k, is_live));
       // A vector of keys lies in one page, and is loaded if any of them is live.
@@ -66,6 +108,30 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
           or_zeros(kVectorized ? kv_.row(slot, cache.v, kv_.live.overlaps(key - key % kElems, kElems),
                                          Traits::CacheFormat::kVecShift)
                                : kv_.row(slot, cache.v, is_live));
+      own.is_live[pass] = is_live;
+      if constexpr (Traits::kTakesSlotDescales) {
+        own.k_descale[pass] = load_descale(cache.k_descale, slot, is_live);
+        own.v_descale[pass] = load_descale(cache.v_descale, slot, is_live);
+      }
+    }
+    return own;
+  }
+
+  // Returns a function of the column, which gives the value that the lane that looked up its key has.
+  static FMHA_DEVICE auto by_column(const float (&own)[Lanes::kKeys]) {
+    return [&own, first_lane = isa::opaque(Lanes::lane_of(Mma::lane_in_row(lane()), 0))](int column) {
+      return isa::shuffle(own[column / Lanes::kPassKeys], first_lane + column % Lanes::kPassKeys);
+    };
+  }
+
+  // The same, as `scale_by_key` takes it. A descale that is not for each slot gives 1.
+  static FMHA_DEVICE auto factors(float (&descales)[Lanes::kKeys], const DescaleView& view) {
+    FMHA_UNROLL
+    for (float& descale : descales) descale = view.per_slot ? descale : 1.0f;
+    if constexpr (Lanes::kKeys == 1) {
+      return descales[0];
+    } else {
+      return by_column(descales);
     }
   }
 
@@ -80,7 +146,9 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
                                group % Mma::kBlockColumns);
       FMHA_UNROLL
       for (int load = 0; load < Mma::kLoadsK; ++load) {
-        const int vec = load * Mma::kLanesPerRow + in_row, tested_vec = vec - own_vecs;
+        const int vec =
+                      Traits::channel_group(load, Mma::kLoadsK, warp_.d_split()) * Mma::kLanesPerRow + in_row,
+                  tested_vec = vec - own_vecs;
         const bool in_head = tested_vec * kElems < channels;
         k_.start(block, load, row.address + vec * (kVectorized ? view.channel_stride : kVecBytes),
                  in_head & row.is_readable, kv_.zeros);
@@ -98,7 +166,8 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
       for (int group = 0; group < Mma::kChannelGroups; ++group) {
         // Channels past the head size are never written out, so any will do for them.
         const int channel =
-            smaller((group * Mma::kLaneGroups + Mma::lane_group(lane())) * Mma::kGroupChannels,
+            smaller(warp_.first_channel() +
+                        (group * Mma::kLaneGroups + Mma::lane_group(lane())) * Mma::kGroupChannels,
                     view.channels - Mma::kGroupChannels);
         v_.start(group, load, row.address + channel * (kVectorized ? view.channel_stride : Mma::kElemBytes),
                  row.is_readable, kv_.zeros);
@@ -140,9 +209,17 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
                                         Traits::kHeadDim > 128 && !Traits::CacheFormat::kIsQuantized;
 
   static FMHA_DEVICE uint32_t lane() {
-    // In these kernels ROCm 7.0 would keep each load's offset and test, and spill.
-    constexpr bool kIsOpaque = Arch::kResultsInAgprs && (kVectorized || Traits::kHeadDim > 128);
+    // ROCm 7.0 would keep each load's offset and test, and spill.
+    constexpr bool kIsOpaque = Arch::kResultsInAgprs;
     return uint32_t(kIsOpaque ? isa::opaque(isa::thread_index()) : isa::thread_index()) % Traits::kWarpSize;
+  }
+
+  // It gives 0 where there is none to read, since a branch would make the warp wait for its other loads.
+  FMHA_DEVICE float load_descale(const DescaleView& view, const KvSlot& slot, bool is_live) const {
+    const bool wanted = view.per_slot & slot.is_readable(is_live);
+    return load<float>(
+        wanted ? view.slot_address<GlobalAddress>(slot.page_or_zero(is_live), slot.token(), kv_.kv_head)
+               : kv_.zeros);
   }
 
   FMHA_DEVICE Row or_zeros(Row row) const { return {row.or_else(kv_.zeros), row.is_readable}; }
@@ -157,6 +234,8 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
             !kVectorized || isa::shuffle(float(given.is_readable), source) != 0};
   }
 
+  const Warp<Traits>& warp_;
+  KeyFinder<Traits, Lanes::kKeys> finder_;
   Row k_rows_[Lanes::kKeys], v_rows_[Lanes::kKeys];
   bool met_bad_page_ = false;
   LoadsK k_;

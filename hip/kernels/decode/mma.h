@@ -9,6 +9,7 @@
 #include "arch/arch.h"
 #include "arch/query_operands.h"
 #include "arch/rounding.h"
+#include "attention/kv_format.h"
 
 namespace fmha {
 
@@ -25,13 +26,13 @@ struct RegisterMma : Mma16Rows<Traits::kType> {
 
   // K: for each block of kLaneGroups keys, a lane loads every fourth vector of its group's key.
   static constexpr int kKeyBlocks = Traits::kStepN / kLaneGroups;
-  static constexpr int kLoadsK = Traits::kHeadDim / (kLanesPerRow * kElemsPerVec);
-  static constexpr int kQueryVecs = Traits::kHeadDim / (kLanesPerRow * kVecElems);
+  static constexpr int kLoadsK = Traits::kWarpHeadDim / (kLanesPerRow * kElemsPerVec);
+  static constexpr int kQueryVecs = Traits::kWarpHeadDim / (kLanesPerRow * kVecElems);
   static constexpr int kAdjacentQueryVecs = kElemsPerVec / kVecElems;  // those that meet one vector of K
 
   // V: for each group of channels, a lane loads its lane group's kGroupChannels, for its own keys. A
   // vectorized cache has those keys of one channel in a single load.
-  static constexpr int kChannelBlocks = Traits::kHeadDimV / kLaneGroups;
+  static constexpr int kChannelBlocks = Traits::kWarpHeadDimV / kLaneGroups;
   static constexpr int kGroupChannels =
       Traits::kTakesVectorizedCache ? 1 : smaller(kElemsPerVec, kChannelBlocks);
   static constexpr int kChannelGroups = kChannelBlocks / kGroupChannels;
@@ -174,6 +175,14 @@ struct RegisterMma : Mma16Rows<Traits::kType> {
       Atom::multiply_add(output, first_block + channel + 1, probabilities, odd);
     }
   }
+};
+
+// Makes RegisterMma take its operands as reads of a tile in shared memory give them.
+template <class Traits>
+struct TileOperands : Traits {
+  using CacheFormat = Kv16Bit;  // the loader has dequantized it
+  // A transposing read gives a lane eight keys of a channel, as that layout does.
+  static constexpr bool kTakesVectorizedCache = Traits::Arch::kHasTransposingRead;
 };
 
 }  // namespace fmha

@@ -13,6 +13,7 @@ namespace fmha {
 template <class Arch, int kD, int kDv = kD>
 struct GenericConfig : SplitDConfig<Arch, kD, kDv, KvAny, (kDv > 256 ? 2 : 4), kDv / 128, kEveryFeature, 0> {
   static constexpr const char* kFamily = "generic";
+  static constexpr int kMinHeadDim = 0;
 };
 
 }  // namespace fmha

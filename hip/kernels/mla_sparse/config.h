@@ -31,6 +31,8 @@ struct SplitDConfig : Config<Arch, kD, kDv, Cache> {
   static constexpr bool kWaitsForMfmas = !kVInsideK;  // it would cost MLA's decode 2% of its load rate
   static constexpr bool kLoopsOverSegments = kVInsideK && !Arch::kHasScalarRegisters;
 
+  static constexpr bool kPlansCall = true;
+
   static constexpr int kWarpM = 16;  // the smallest MMA
   static constexpr int kWarpsM = kRowWarps, kWarpsD = kSplits;
   static constexpr int kBlockN = 32, kStepN = 32;       // the depth of that MMA, and 36 KiB at D = 576
@@ -43,15 +45,14 @@ struct SplitDConfig : Config<Arch, kD, kDv, Cache> {
   // Where keys wait in a small register file, Q does not fit beside them.
   static constexpr bool kQInSmem = !Arch::kHasLargeRegisterFile && !kCopiesAsync;
 
-  // Shared memory holds the stages, each warp's partial scores, Q, and each row's span. A key's padding puts
+  // Shared memory holds the stages, each warp's partial scores, and Q. A key's padding puts
   // the lanes of every operand's read on different banks.
   static constexpr int kKeyPitch = 2 * kD + Arch::kWarpSize / 2;
   static constexpr int kSplitHeadDim = ceil_div(kD / 32, kSplits) * 32;  // of Q.K, in whole MMAs
   static constexpr int kSplitRows = kRowWarps * kSplits * kWarpM;
   static constexpr int kScoresOffset = kStages * kStepN * kKeyPitch;
   static constexpr int kOwnSmemOffsetQ = kScoresOffset + (kSplits > 1 ? kSplitRows * kStepN * 4 : 0);
-  static constexpr int kSpansOffset = kOwnSmemOffsetQ + (kQInSmem ? kSplitRows * kSplitHeadDim * 2 : 0);
-  static constexpr int kOwnSmemBytes = kSpansOffset + (kTakes & kKeySpans ? kRowWarps * kWarpM * 8 : 0);
+  static constexpr int kOwnSmemBytes = kOwnSmemOffsetQ + (kQInSmem ? kSplitRows * kSplitHeadDim * 2 : 0);
 };
 
 // One tile is both K and V.
@@ -69,8 +70,8 @@ struct MlaDecodeConfig : AbsorbedMlaConfig<Arch, Cache, 1, 4> {
   static constexpr int kBlockN = Arch::kWarpSize;  // a key for each lane, so 72 KiB are in flight on AMD
 };
 
-// 64 rows on AMD. A warp of 32 lanes has the registers for half as many channels, so NVIDIA has 32 rows.
+// 32 rows, for mma.sync. Its warps have the registers for only a quarter of the channels each.
 template <class Arch, class Cache = Kv16Bit>
-using MlaConfig = AbsorbedMlaConfig<Arch, Cache, Arch::kWarpSize / 16, 128 / Arch::kWarpSize>;
+using MlaConfig = AbsorbedMlaConfig<Arch, Cache, 2, 4>;
 
 }  // namespace fmha

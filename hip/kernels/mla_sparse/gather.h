@@ -4,8 +4,8 @@
 //   the list's entry  ->  the key's page id  ->  its slot, whose data and descales are then loaded
 #pragma once
 
-#include "attention/kv_loader.h"
-#include "kernels/mla_sparse/block_keys.h"
+#include "attention/key_finder.h"
+#include "attention/warp.h"
 
 namespace fmha {
 
@@ -35,13 +35,13 @@ class KeyGather : public KvLoader<OneKey> {
  public:
   // It leaves the first tile resolved as `next`, and the second looked up.
   FMHA_DEVICE KeyGather(const KvSource& kv, const WorkItem& work, const TileRange& range,
-                        const BlockKeys<Traits>& block_keys)
+                        const Warp<Traits>& warp)
       : KvLoader(kv),
         range_(range),
-        block_keys_(block_keys),
-        list_(kv.params, work.request, query_row(kv.params, work, 0).token, kv.kv_head),
+        warp_(warp),
+        finder_(kv, work),
         request_(kIsShortOfScalars ? isa::opaque(work.request.index) : work.request.index) {
-    if (block_keys.has_list()) list_entry_ = list_.load_entry(own_index(range_.begin));
+    finder_.prefetch(own_index(range_.begin));
     look_up(range_.begin);
     next_ = gathered();
     look_up(range_.begin + 1);
@@ -49,13 +49,8 @@ class KeyGather : public KvLoader<OneKey> {
 
   // Tiles must come in order. Those after the last have no keys.
   FMHA_DEVICE void look_up(uint32_t tile) {
-    const uint32_t own = own_index(tile);
-    uint32_t key = range_.live.contains(own) ? own : kNoKey;
-    if (block_keys_.has_list()) {
-      const uint32_t listed = list_.key_at(key, list_entry_);
-      key = block_keys_.is_visible(listed) ? listed : kNoKey;
-      list_entry_ = list_.load_entry(own_index(tile + 1));
-    }
+    const uint32_t key = finder_.key_at(own_index(tile), own_index(tile + 1),
+                                        [&](uint32_t listed) { return warp_.sees_listed(listed); });
     pages_ = kv_.look_up(isa::reloaded(kv_.params), key);
   }
 
@@ -111,10 +106,9 @@ class KeyGather : public KvLoader<OneKey> {
   }
 
   const TileRange& range_;
-  const BlockKeys<Traits>& block_keys_;
-  KeyList<GlobalAddress> list_;
+  const Warp<Traits>& warp_;
+  KeyFinder<Traits> finder_;
   int request_;
-  RawIndex list_entry_{};  // of the tile after the one that was looked up
   Pages pages_;
   GatheredKey current_, next_;
   bool met_bad_page_ = false;

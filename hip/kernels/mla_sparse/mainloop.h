@@ -5,12 +5,12 @@
 
 #include "attention/accumulator_flush.h"
 #include "attention/mask.h"
+#include "attention/partial_scores.h"
 #include "attention/queries.h"
 #include "attention/score_mod.h"
 #include "kernels/mla_sparse/async_loader.h"
 #include "kernels/mla_sparse/config.h"
 #include "kernels/mla_sparse/mma.h"
-#include "kernels/mla_sparse/partial_scores.h"
 #include "kernels/mla_sparse/register_loader.h"
 
 namespace fmha {
@@ -25,21 +25,21 @@ struct SplitDLoop {
   static FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& work,
                                  SharedAddress smem, MaxPageTableIdx max_page_table_idx) {
     const PrefillParams& params = arguments.params;
-    const GlobalAddress filler(arguments.filler);
     const Warp<Traits> warp(params, work);
-    const BlockKeys<Traits> block_keys(warp, work, smem);
-    const TileRange range = split_of(block_keys.indices(), work, Traits::kBlockN, block_keys.gap());
+    const TileRange range = tile_range<Traits>(params, work, Traits::kBlockN, smem);
+    const VisibleKeys indices_of_warp =
+        has_key_lists<Traits>(params) && warp.first_row < work.rows ? range.live : warp.seen_by_any;
 
     typename Mma::Output output;
     Softmax<Traits> softmax;
     if (range.begin < range.end) {
       const ScoreMod<Traits> score_mod(warp, work);
       const Mask<Traits> mask(warp);
-      const PartialScores<Traits> partial_scores(warp, smem);
+      const PartialScores<Traits> partial_scores(warp, smem + Traits::kScoresOffset);
       typename Mma::Queries queries(smem);
-      const KvSource kv(arguments.params, work, range, filler, max_page_table_idx);
-      load_queries(queries, warp, work, kv.zeros);
-      KeyGather<Traits> gather(kv, work, range, block_keys);
+      const KvSource kv(arguments.params, work, range, max_page_table_idx);
+      load_queries(queries, warp, work);
+      KeyGather<Traits> gather(kv, work, range, warp);
       typename Traits::template Loader<Traits> loader(kv, gather, smem);
 
       AccumulatorFlush<Traits> flush(arguments, warp, softmax, output);
@@ -56,7 +56,9 @@ struct SplitDLoop {
 
         FMHA_UNROLL
         for (int step = 0; step < Traits::kBlockN / Traits::kStepN; ++step) {
-          const bool multiplies = block_keys.concerns_warp(first_index + step * Traits::kStepN);
+          const bool multiplies =
+              Traits::kWarpsM == 1 ||
+              indices_of_warp.overlaps(first_index + step * Traits::kStepN, Traits::kStepN);
           isa::barrier();  // every warp has left the stage that is filled next
           const SharedAddress stage = loader.load_k(gather, step);
           isa::barrier();  // K has arrived
@@ -81,7 +83,7 @@ struct SplitDLoop {
             const WorkItem item = warp.work();
             const GatheredKeys<Traits> keys(own.key, step, warp.lane);
             if (score_mod.has_alibi()) score_mod.add_alibi(scores, item, keys, score_mod.load_slopes());
-            mask.apply(scores, item, keys, [&](int row) { return block_keys.span_of(warp.tile_row(row)); });
+            mask.apply(scores, item, keys);
           }
 
           auto rescale = softmax.online_softmax(scores, warp.lane, score_mod.softmax_scale());

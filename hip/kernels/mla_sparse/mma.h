@@ -3,24 +3,13 @@
 // output.
 #pragma once
 
-#include "attention/kv_format.h"
 #include "kernels/decode/mma.h"
 
 namespace fmha {
 
-// One warp's channels, as RegisterMma sees them.
 template <class Traits>
-struct OneSplit : Traits {
-  static constexpr int kHeadDim = Traits::kSplitHeadDim, kSmemOffsetQ = Traits::kOwnSmemOffsetQ;
-  static constexpr int kHeadDimV = Traits::kHeadDimV / Traits::kWarpsD;
-  using CacheFormat = Kv16Bit;  // the loader has dequantized it
-  // A transposing read gives a lane eight keys of a channel, as that layout does.
-  static constexpr bool kTakesVectorizedCache = Traits::Arch::kHasTransposingRead;
-};
-
-template <class Traits>
-struct SplitDMma : RegisterMma<OneSplit<Traits>> {
-  using Base = RegisterMma<OneSplit<Traits>>;
+struct SplitDMma : RegisterMma<TileOperands<Traits>> {
+  using Base = RegisterMma<TileOperands<Traits>>;
   using Base::kLaneGroups, Base::kRows, Base::lane_group, Base::lane_in_row;
   using typename Base::Output;
   using typename Base::Queries;

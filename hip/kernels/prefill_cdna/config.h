@@ -31,11 +31,21 @@ struct CdnaPrefillConfig : Config<Arch, kD, kDv, Cache> {
       Arch::kSmemBytesPerBlock >= 128 << 10 && (!kLayout || Cache::kIsQuantized);
   static constexpr int kBlockN = (kHasLongTiles ? 128 : 64) / (kD + kDv > 256 ? 2 : 1);
   static constexpr int kBlocksPerSm = 1;
-  static constexpr uint32_t kMinRows = 129;  // fewer fit one block of PrefillConfig
-  // At 192 and 128 no register is left for soft cap and ALiBi, and the entry for 256 takes such calls.
-  static constexpr unsigned kFeatures = kLayout | kChunks | (kD == kDv ? kSoftCap | kAlibi : 0);
+  static constexpr uint32_t kMinRows =
+      kLayout ? 17 : 65;  // fewer fit one block of PrefillConfig, if the cache is linear
+  // At 192 and 128 no register is left for spans, a soft cap and ALiBi, and the entry for 256 takes such
+  // calls.
+  static constexpr unsigned kFeatures =
+      kLayout | kChunks | (kD == kDv ? kKeySpans | kAnySoftCap | kAlibi : 0);
   static constexpr unsigned kRequiredFeatures = kLayout;
   static constexpr bool kTransposedV = kLayout & kVectorizedCache;
+};
+
+// With a soft cap or ALiBi among the MFMAs. The kernels above compute those in a branch, while no MFMA runs.
+template <class Arch, int kD, unsigned kScoreMod>
+struct CdnaScoreModConfig : CdnaPrefillConfig<Arch, kD> {
+  static constexpr unsigned kFeatures = kScoreMod | kChunks | kKeySpans;
+  static constexpr unsigned kRequiredFeatures = kScoreMod, kInlinedFeatures = kScoreMod;
 };
 
 }  // namespace fmha

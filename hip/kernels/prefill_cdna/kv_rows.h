@@ -7,6 +7,17 @@
 
 namespace fmha {
 
+// Under ALiBi a row's scores rise towards its own position. In ascending order, a steep slope would force a
+// rescale in every step.
+template <class Traits>
+constexpr bool kStepsDescend = Traits::kInlinesAlibi;
+
+// Of the work item's nth step. `range` counts steps, and n may lie just outside it.
+template <class Traits>
+FMHA_DEVICE uint32_t first_key_of_step(const TileRange& range, uint32_t n) {
+  return range.tiles.first_key(kStepsDescend<Traits> ? range.end - 1 - n : range.begin + n);
+}
+
 template <class Traits>
 class KvRows : public KvLoader<OneKey> {
   using Format = typename Traits::CacheFormat;
@@ -36,13 +47,14 @@ class KvRows : public KvLoader<OneKey> {
     head_.base = finds_v() ? v_base : k_base;
     head_.page_stride = finds_v() ? v.page_stride : k.page_stride;
     head_.token_stride = finds_v() ? v.token_stride : k.token_stride;
-    step_ = range_.begin + key_in_tile() / Traits::kStepN - finds_v();
+    const uint32_t step = key_in_tile() / Traits::kStepN - finds_v();
+    step_ = kStepsDescend<Traits> ? range_.end - 1 - step : range_.begin + step;
   }
 
   // This takes the tiles in order, from the first. To count them costs less than to be told.
   FMHA_DEVICE void look_up() {
     pages_ = kv_.look_up(own_params_, range_.tiles.first_key(step_) + key_in_tile() % Traits::kStepN);
-    step_ += Traits::kBlockN / Traits::kStepN;
+    step_ += (kStepsDescend<Traits> ? -1 : 1) * Traits::kBlockN / Traits::kStepN;
   }
 
   FMHA_DEVICE void resolve() {

@@ -41,6 +41,10 @@ class PipelinedLoader {
         row_{kv.zeros, 0},
         warp_(isa::uniform(isa::thread_index() / Traits::kWarpSize)) {
     rows_.look_up();
+  }
+
+  // Call this before the tasks, when there is nothing else to do while the first page ids are on their way.
+  FMHA_DEVICE void start() {
     if constexpr (!kCopiesAsync) run_tasks<false>({}, 0, Tasks());
   }
 
@@ -51,8 +55,8 @@ class PipelinedLoader {
     if constexpr (kTask == 0) rows_.resolve();
     if constexpr (kTask == 1) rows_.look_up();
     if constexpr (kLoad >= 0 && kCopiesAsync) {
-      MmaOf<Traits>::start_copy(stage + (warp_ * Traits::kWarpSize * kVecBytes + offset_of(kLoad)),
-                                source_of(kLoad));
+      AsyncCopy<Traits>::start_for_warp(stage + (warp_ * Traits::kWarpSize * kVecBytes + offset_of(kLoad)),
+                                        source_of(kLoad));
     } else if constexpr (kLoad >= 0) {
       if constexpr (kStores) store_loaded(kLoad, stage, tile);
       loaded_[kLoad] = load<Stored>(source_of(kLoad));
@@ -68,7 +72,7 @@ class PipelinedLoader {
   }
 
   static FMHA_DEVICE void finish() {
-    if constexpr (kCopiesAsync) MmaOf<Traits>::VecCopy::wait_for_all();
+    if constexpr (kCopiesAsync) AsyncCopy<Traits>::wait_for_all();
   }
 
  private:
@@ -128,8 +132,8 @@ class PipelinedLoader {
     }
     const uint32_t own_key = warp_ * Rows::kWarpKeys, pass_key = index / kPassLoads * Rows::kPassKeys;
     const uint32_t step =
-        range_.begin + tile * (Traits::kBlockN / Traits::kStepN) + (pass_key + own_key) / Traits::kStepN - 1;
-    clear_dead_keys(vec, range_.tiles.first_key(step) + own_key % Traits::kStepN);
+        tile * (Traits::kBlockN / Traits::kStepN) + (pass_key + own_key) / Traits::kStepN - 1;
+    clear_dead_keys(vec, first_key_of_step<Traits>(range_, step) + own_key % Traits::kStepN);
     const SharedAddress first = stage + Traits::transposed_offset(own_key, channel_in_atom(index));
     FMHA_UNROLL
     for (int half = 0; half < 2; ++half) {

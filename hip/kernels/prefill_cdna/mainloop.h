@@ -8,6 +8,7 @@
 #pragma once
 
 #include "attention/accumulator_flush.h"
+#include "attention/inlined_score_mod.h"
 #include "attention/mask.h"
 #include "attention/queries.h"
 #include "attention/score_mod.h"
@@ -21,6 +22,7 @@ template <class Traits>
 class PipelinedLoop {
   using Mma = MmaOf<Traits>;
   using Scores = typename Mma::Scores;
+  using Loader = typename Traits::template Loader<Traits>;
   using Schedule = MfmaSchedule<Traits>;
   static_assert(Traits::kStages == 2 && !Traits::kTakesSlotDescales && !Traits::kTakesCustomMask);
   static constexpr int kSteps = Schedule::kSteps;
@@ -30,13 +32,17 @@ class PipelinedLoop {
  public:
   static FMHA_DEVICE void attend(const AttentionArguments& arguments, const WorkItem& work,
                                  SharedAddress smem, MaxPageTableIdx max_page_table_idx) {
-    const Warp<Traits> warp(arguments.params, work);
-    const TileRange range = tile_range<Traits>(arguments.params, work, Traits::kStepN);  // so it counts steps
+    const PrefillParams& params = arguments.params;
+    const TileRange range = tile_range<Traits>(params, work, Traits::kStepN, smem);  // of steps
     typename Mma::Output output;
     Softmax<Traits> softmax;
     // ROCm 7.0 would hold these zeros through the loop, if both cases ended in the same code.
-    if (range.begin == range.end) return write_results(warp, arguments.schedule, softmax, output);
-    PipelinedLoop(arguments, work, range, warp, smem, softmax, output, max_page_table_idx).run(arguments);
+    if (range.begin == range.end)
+      return write_results(Warp<Traits>(params, work), arguments.schedule, softmax, output);
+    // The block starts with two round trips to memory, so all else is set up during the first.
+    Loader loader({params, work, range, max_page_table_idx}, range);
+    const Warp<Traits> warp(params, work);
+    PipelinedLoop(work, range, warp, smem, loader, softmax, output).run(arguments);
     write_results(warp, arguments.schedule, softmax, output);
   }
 
@@ -47,40 +53,42 @@ class PipelinedLoop {
     UnmaskedRange unmasked;
   };
 
-  FMHA_DEVICE PipelinedLoop(const AttentionArguments& arguments, const WorkItem& work, const TileRange& range,
-                            const Warp<Traits>& warp, SharedAddress smem, Softmax<Traits>& softmax,
-                            typename Mma::Output& output, MaxPageTableIdx max_page_table_idx)
+  FMHA_DEVICE PipelinedLoop(const WorkItem& work, const TileRange& range, const Warp<Traits>& warp,
+                            SharedAddress smem, Loader& loader, Softmax<Traits>& softmax,
+                            typename Mma::Output& output)
       : warp_(warp),
         range_(range),
         smem_(smem),
         softmax_(softmax),
         output_(output),
         score_mod_(warp, work),
+        inlined_(warp, work, score_mod_),
         mask_(warp),
         slopes_(score_mod_.load_slopes()),
-        scale_(isa::in_scalar_register(score_mod_.softmax_scale())),
+        scale_(isa::in_scalar_register(pinned(score_mod_.softmax_scale()))),
         iterations_(count_iterations(isa::any(score_mod_.changes_scores()))),
-        loader_({arguments.params, work, range, GlobalAddress(arguments.filler), max_page_table_idx}, range),
+        loader_(loader),
         queries_(smem),
         gemms_(smem, warp.lane) {
-    load_queries(queries_, warp, work, GlobalAddress(arguments.filler));
+    load_queries(queries_, warp, work);
     update_row(scores_, 0, [](float, int) { return -kInfinity; });
   }
 
   FMHA_DEVICE Iterations count_iterations(bool changes_scores) const {
-    constexpr uint32_t kStepN = Traits::kStepN;
     const uint32_t of_block = range_.end - range_.begin + 1;
-    // Steps between the sinks and the window have no number.
-    const int shift =
-        range_.tiles.first_key(range_.tiles.count()) / kStepN - range_.tiles.count() + range_.begin;
-    const int seen = ceil_div(warp_.seen_by_any.end, kStepN) - shift;  // no row's keys end before the window
+    const auto [first, count] = mask_.unmasked_by_number(range_.tiles, changes_scores);
+    const int seen =
+        range_.tiles.count_before(ceil_div<uint32_t>(warp_.seen_by_any.end, Traits::kStepN)) - range_.begin;
+    if constexpr (kStepsDescend<Traits>)
+      return {of_block, seen > 0 ? of_block : 0, {range_.end - first - count, count}};
     // A warp can leave within a tile only when all do, since it has to reach the tile's barrier.
     const uint32_t of_warp = seen > 0 ? smaller<uint32_t>(ceil_div(seen + 1, kSteps) * kSteps, of_block) : 0;
-    return {of_block, of_warp, mask_.unmasked_by_number(shift, changes_scores)};
+    return {of_block, of_warp, {first - range_.begin, count}};
   }
 
   FMHA_DEVICE void run(const AttentionArguments& arguments) {
     AccumulatorFlush<Traits> flush(arguments, warp_, softmax_, output_);
+    loader_.start();
     only_load(0);
     gemms_.wait_for_queries(queries_);
     read_first_operands(std::make_integer_sequence<int, Schedule::kReadAhead>());
@@ -103,6 +111,7 @@ class PipelinedLoop {
     // Other warps see later keys, and need this one's share of the loads.
     for (uint32_t tile = whole_tiles; tile < iterations_.of_block / kSteps; ++tile) only_load(tile + 1);
     flush.finish();
+    inlined_.finish(softmax_);
   }
 
   template <int... kStep>
@@ -115,15 +124,16 @@ class PipelinedLoop {
     // Of the two warps on a SIMD, the one that is behind goes first. Otherwise the younger would wait, and
     // then run alone.
     if constexpr (kSteps > 1 && kStep != kInLastTile) isa::set_priority<kSteps - 1 - kStep>();
+    const uint32_t iteration = tile * kSteps + step;
+    inlined_.start_step(first_key_of_step<Traits>(range_, iteration));
     (issue_slot<kStep, kSlot>(tile), ...);
 
-    const uint32_t iteration = tile * kSteps + step;
     // One comparison decides on both the mask and the rescale, since a NaN exceeds any limit.
     const float scale =
         isa::in_scalar_register(iterations_.unmasked.contains(iteration) ? scale_ : quiet_nan());
     if (FMHA_RARELY(isa::any(softmax_.exceeds(step_.lane_max[0], scale, limit_)))) {
-      // The last iteration's keys are hidden, or NaN from the filler, so they raise no maximum.
-      const uint32_t first_key = range_.tiles.first_key(range_.begin + iteration);
+      // The last iteration's keys are hidden, NaN from the filler, or another split's, so they do no harm.
+      const uint32_t first_key = first_key_of_step<Traits>(range_, iteration);
       score_mod_.apply(scores_, first_key, 1.0f, slopes_);
       mask_.apply(scores_, first_key);
       step_.lane_max[0] = softmax_.lane_max(scores_, 0);
@@ -153,10 +163,6 @@ class PipelinedLoop {
 
   template <int kSlot>
   FMHA_DEVICE void advance_softmax() {
-    const auto for_each = [](Columns columns, auto job) {
-      FMHA_UNROLL
-      for (int column = columns.begin; column < columns.end; ++column) job(column);
-    };
     constexpr Columns kRoundings = Schedule::roundings(kSlot), kExponents = Schedule::exponents(kSlot),
                       kExponentials = Schedule::exponentials(kSlot), kSums = Schedule::sums(kSlot),
                       kMaxima = Schedule::maxima(kSlot);
@@ -167,7 +173,15 @@ class PipelinedLoop {
              [&](int i) { p[i] = softmax_.exponent(scores_.get(0, i), scale_, step_.subtracted[0]); });
     for_each(kExponentials, [&](int i) { p[i] = isa::exp2(p[i]); });
     for_each(kSums, [&](int i) { sum_ = i ? sum_ + p[i] : p[i]; });
-    for_each(kMaxima, [&](int i) { max = isa::max(max, scores_.value[i] = gemms_.score(i)); });
+    if constexpr (Traits::kInlinedFeatures != 0) {
+      constexpr Columns kFirstHalves = Schedule::score_mods(kSlot),
+                        kSecondHalves = Schedule::score_mods(kSlot - 1);
+      for_each(kSecondHalves, [&](int i) { scores_.value[i] = inlined_.second_half(scores_.value[i]); });
+      for_each(kFirstHalves, [&](int i) { scores_.value[i] = inlined_.first_half(gemms_.score(i), i); });
+    } else {
+      for_each(kMaxima, [&](int i) { scores_.value[i] = gemms_.score(i); });
+    }
+    for_each(kMaxima, [&](int i) { max = isa::max(max, scores_.value[i]); });
     if (kSums.count()) isa::compute_by_here(sum_);
     if (kMaxima.count()) isa::compute_by_here(max);
     if (kSlot == Schedule::kSlots - 1) softmax_.add_to_sum(0, sum_);
@@ -219,11 +233,12 @@ class PipelinedLoop {
   Softmax<Traits>& softmax_;
   typename Mma::Output& output_;
   const ScoreMod<Traits> score_mod_;
+  InlinedScoreMod<Traits> inlined_;
   const Mask<Traits> mask_;
   const typename ScoreMod<Traits>::Slopes slopes_;
   const float scale_;
   const Iterations iterations_;
-  typename Traits::template Loader<Traits> loader_;
+  Loader& loader_;
   typename Mma::Queries queries_;
   MfmaStream<Traits> gemms_;
 

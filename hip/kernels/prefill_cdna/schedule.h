@@ -2,16 +2,10 @@
 // the slots that it may use, so that little is left to issue while no MFMA runs.
 #pragma once
 
+#include "arch/cdna/mfma_slots.h"
 #include "arch/cdna/mfma_stream.h"
 
 namespace fmha {
-
-// The columns [begin, end) of a lane's scores.
-struct Columns {
-  int begin, end;
-
-  constexpr int count() const { return end - begin; }
-};
 
 template <class Traits>
 class MfmaSchedule {
@@ -35,6 +29,9 @@ class MfmaSchedule {
     return {exponentiated(slot - 1) / 2 * 2, exponentiated(slot) / 2 * 2};
   }
   static constexpr Columns sums(int slot) { return {summed(slot), summed(slot + 1)}; }
+  // The first halves of an InlinedScoreMod, once the new scores are there. The second halves follow a slot
+  // later.
+  static constexpr Columns score_mods(int slot) { return {modified(slot), modified(slot + 1)}; }
   // Of the new scores, in the slots that the exponentials have left.
   static constexpr Columns maxima(int slot) { return {compared(slot), compared(slot + 1)}; }
 
@@ -47,15 +44,15 @@ class MfmaSchedule {
   }
 
  private:
-  // How many of `count` jobs come before `slot`, if the slots [first, end) share them.
-  static constexpr int share(int count, int first, int end, int slot) {
-    return ceil_div(count * clamped(slot - first, 0, end - first), end - first);
-  }
+  // The slots of P.V are then busy with the new scores, so the exponentials keep to those of Q.K.
+  static constexpr bool kModifies = Traits::kInlinedFeatures != 0;
 
   static constexpr int exponentiated(int slot) {
-    return share(kColumns, 0, Stream::kLastGroupSlot - 1, slot);
+    return share(kColumns, 0, kModifies ? Stream::kSlotsQk + 1 : Stream::kLastGroupSlot - 1, slot);
   }
+  static constexpr int modified(int slot) { return share(kColumns, Stream::kSlotsQk + 2, kSlots - 2, slot); }
   static constexpr int compared(int slot) {
+    if (kModifies) return modified(slot - 2) / 2 * 2;
     return 2 *
            share(kColumns / 2, larger(Stream::kLastGroupSlot - 1, Stream::kSlotsQk + 2), kSlots - 1, slot);
   }
@@ -63,6 +60,7 @@ class MfmaSchedule {
   // Where an MFMA hides few other instructions, the sums go where the rest leaves room, the latest slots
   // first.
   static constexpr int summed(int slot) {
+    if (kModifies) return exponentiated(slot - 1);
     if (Traits::Arch::kHasSpareVectorSlots) return share(kColumns, 1, kSlots, slot);
     int level = 1;
     while (room(2, level) < kColumns) ++level;

@@ -1,6 +1,6 @@
 // The producer warpgroup's loads of Q, K and V. Each thread finds the address of one row, and eight lanes
-// then copy each 128 bytes of it. A 16-bit cache is copied asynchronously, and a quantized one goes through
-// registers.
+// then copy each 128 bytes of it. The copies are asynchronous. Quantized bytes land in their own
+// destination, and the thread that copied them dequantizes them there.
 #pragma once
 
 #include "attention/kv_loader.h"
@@ -35,74 +35,125 @@ class ProducerLoader : public KvLoader<ProducerRows<Traits, Traits::kBlockN>> {
   using Base = KvLoader<ProducerRows<Traits, Traits::kBlockN>>;
   using Cache = typename Traits::CacheFormat;
   using Base::kv_;
-  static_assert(!Traits::kTakesKeyLists && !Traits::kTakesVectorizedCache);
+  static_assert(!Traits::kTakesVectorizedCache);
   static_assert(Cache::kIsQuantized == Cache::kMayBeQuantized);
 
  public:
   FMHA_DEVICE ProducerLoader(const KvSource& kv, const WorkItem& work) : Base(kv), work_(work) {}
 
-  FMHA_DEVICE void resolve(const typename Base::Pages& pages) {
+  template <class Pages>
+  FMHA_DEVICE void resolve(const Pages& pages) {
     const KvSlot slot = pages.slot(kv_.params);
-    const bool is_live = kv_.live.contains(pages.key());
-    k_row_ = kv_.row(slot, kv_.params.cache.k, is_live).or_else(kv_.nans());
-    v_row_ = kv_.row(slot, kv_.params.cache.v, is_live).or_else(kv_.zeros);
+    const bool is_live = Traits::kTakesKeyLists ? pages.key() != kNoKey : kv_.live.contains(pages.key());
+    const PagedCache& cache = kv_.params.cache;
+    k_row_ = Traits::kVInsideK ? kv_.row_or_filler(slot, cache.k, is_live)
+                               : kv_.row(slot, cache.k, is_live).or_else(kv_.nans());
+    v_row_ = kv_.row(slot, cache.v, is_live).or_else(kv_.zeros);
   }
 
-  // Each of these waits for a free stage of its pipeline, and hands it to the consumers.
+  // Each of these waits for a free stage of its pipeline. A 16-bit tile is then the consumers' once it lands.
 
   template <class Pipeline>
   FMHA_DEVICE void load_q(Pipeline& pipeline) const {
-    const SharedAddress stage = pipeline.producer_acquire();
+    const RowsView& q = kv_.params.q;
     const QueryRow query = query_row(kv_.params, work_, ProducerRows<Traits, Traits::kBlockM>::own_row());
-    const auto row =
-        kv_.params.q.template at<GlobalAddress>(work_.request.first_row + query.token, query.head);
-    fill<Kv16Bit, Traits::kBlockM, Traits::kAtomsK>(pipeline, stage, row, kv_.params.q);
+    const auto row = q.template at<GlobalAddress>(work_.request.first_row + query.token, query.head);
+    if constexpr (Cache::kIsQuantized) {
+      if (is_fp8(q.type)) {
+        start_copies<Cache, Traits::kBlockM, Traits::kAtomsK>(pipeline, row, q.channels);
+        return dequantize<0, Traits::kBlockM, Traits::kAtomsK>(pipeline, q.type);
+      }
+    }
+    start_copies<Kv16Bit, Traits::kBlockM, Traits::kAtomsK>(pipeline, row, q.channels);
   }
 
   template <class Pipeline>
   FMHA_DEVICE void load_k(Pipeline& pipeline) const {
-    fill<Cache, Traits::kBlockN, Traits::kAtomsK>(pipeline, pipeline.producer_acquire(), k_row_,
-                                                  kv_.params.cache.k);
+    start_copies<Cache, Traits::kBlockN, Traits::kAtomsK>(pipeline, k_row_, kv_.params.cache.k.channels);
   }
 
   template <class Pipeline>
   FMHA_DEVICE void load_v(Pipeline& pipeline) const {
-    fill<Cache, Traits::kBlockN, Traits::kAtomsV>(pipeline, pipeline.producer_acquire(), v_row_,
-                                                  kv_.params.cache.v);
+    start_copies<Cache, Traits::kBlockN, Traits::kAtomsV>(pipeline, v_row_, kv_.params.cache.v.channels);
+  }
+
+  // A quantized tile needs one of these after its load. The `kPending` loads that came since may go on.
+
+  template <int kPending, class Pipeline>
+  FMHA_DEVICE void finish_k(Pipeline& pipeline) const {
+    dequantize<kPending, Traits::kBlockN, Traits::kAtomsK>(pipeline, kv_.params.cache.k.type);
+  }
+
+  template <int kPending, class Pipeline>
+  FMHA_DEVICE void finish_v(Pipeline& pipeline) const {
+    dequantize<kPending, Traits::kBlockN, Traits::kAtomsV>(pipeline, kv_.params.cache.v.type);
   }
 
   // No copy may outlive its thread.
   static FMHA_DEVICE void finish() { isa::wait_for_copies(); }
 
  private:
-  // Channels past the head size become zeros.
-  template <class Format, int kRows, int kAtoms, class Pipeline, class View>
-  FMHA_DEVICE void fill(Pipeline& pipeline, SharedAddress stage, GlobalAddress own_row,
-                        const View& view) const {
+  // Calls `visit(own, first_channel, landing, first, second)` for each 16 bytes that this thread takes in a
+  // pass. They start at channel `own` + `first_channel`. Quantized ones become the vectors at `first` and
+  // `second`.
+  template <class Format, int kRows, int kAtoms, class Visit>
+  static FMHA_DEVICE void for_each_vec(SharedAddress stage, int pass, Visit visit) {
     using Rows = ProducerRows<Traits, kRows>;
-    using Stored = typename Format::EightElems;
-    const int channels = view.channels, vec = Rows::thread() % Rows::kRowLanes;
+    constexpr int kWidening = 2 / Format::kElemBytes, kAtomBytes = kRows * Traits::kAtomRowBytes;
+    const int vec = Rows::thread() % Rows::kRowLanes * kWidening, own_atom = vec / Traits::kAtomVecs;
+    // The swizzle repeats after two passes.
+    const auto in_first_atoms = [&](int half) {
+      return stage +
+             (Traits::offset(Rows::row_in_pass(pass % 2), vec % Traits::kAtomVecs + half) +
+              own_atom * kAtomBytes) +
+             pass / 2 * 2 * Rows::kPassRows * Traits::kAtomRowBytes;
+    };
+    // Each atom's lanes choose another half to land in, or they would share banks.
+    const SharedAddress landing = in_first_atoms(own_atom), first = in_first_atoms(0),
+                        second = in_first_atoms(1);
+    FMHA_UNROLL
+    for (int atom = 0; atom < kAtoms; atom += kWidening) {
+      if (atom + kWidening > kAtoms && own_atom > 0) continue;
+      const int distance = atom * kAtomBytes;
+      visit(vec * kVecElems, atom * Traits::kAtomChannels, landing + distance, first + distance,
+            second + distance);
+    }
+  }
+
+  // Channels past the head size become zeros.
+  template <class Format, int kRows, int kAtoms, class Pipeline>
+  static FMHA_DEVICE void start_copies(Pipeline& pipeline, GlobalAddress own_row, int channels) {
+    using Rows = ProducerRows<Traits, kRows>;
+    const SharedAddress stage = pipeline.producer_acquire();
     FMHA_UNROLL
     for (int pass = 0; pass < Rows::kPasses; ++pass) {
-      const GlobalAddress first =
-          isa::broadcast_among<Rows::kRowLanes>(own_row, pass) + vec * int(sizeof(Stored));
-      // The swizzle repeats after two passes.
-      const SharedAddress in_first_atom = stage + Traits::offset(Rows::row_in_pass(pass % 2), vec) +
-                                          pass / 2 * 2 * Rows::kPassRows * Traits::kAtomRowBytes;
-      FMHA_UNROLL
-      for (int atom = 0; atom < kAtoms; ++atom) {
-        const bool in_head = vec * kVecElems + atom * Traits::kAtomChannels < channels;
-        const SharedAddress destination = in_first_atom + atom * kRows * Traits::kAtomRowBytes;
-        const GlobalAddress source = first + atom * Traits::kAtomChannels * Format::kElemBytes;
-        if constexpr (Format::kIsQuantized) {
-          const auto stored = load<Stored>(in_head ? source : kv_.zeros);
-          store(destination, Format::template to_operands<Traits::kType>(stored, view.type));
-        } else {
-          isa::copy_to_shared(destination, source, in_head);
-        }
-      }
+      const GlobalAddress row = isa::broadcast_among<Rows::kRowLanes>(own_row, pass);
+      for_each_vec<Format, kRows, kAtoms>(
+          stage, pass, [&](int own, int first_channel, SharedAddress landing, auto...) {
+            const bool in_head = own + first_channel < channels;
+            isa::copy_to_shared(landing, row + own * Format::kElemBytes + first_channel * Format::kElemBytes,
+                                in_head);
+          });
     }
-    Format::kIsQuantized ? pipeline.producer_commit_stores() : pipeline.producer_commit_copies();
+    Format::kIsQuantized ? isa::commit_copies() : pipeline.producer_commit_copies();
+  }
+
+  template <int kPending, int kRows, int kAtoms, class Pipeline>
+  static FMHA_DEVICE void dequantize(Pipeline& pipeline, DType stored) {
+    isa::wait_for_copy_groups<kPending>();
+    FMHA_UNROLL
+    for (int pass = 0; pass < ProducerRows<Traits, kRows>::kPasses; ++pass) {
+      for_each_vec<Cache, kRows, kAtoms>(
+          pipeline.stage(), pass,
+          [&](int, int, SharedAddress landing, SharedAddress first, SharedAddress second) {
+            const TwoVecs operands =
+                Cache::template dequantize<Traits::kType>(load<Words<4>>(landing), stored);
+            store(first, operands.first);
+            store(second, operands.second);
+          });
+    }
+    isa::fence_async_proxy();
+    pipeline.producer_commit_stores();
   }
 
   const WorkItem& work_;

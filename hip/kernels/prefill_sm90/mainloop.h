@@ -22,7 +22,7 @@ template <class Traits>
 class WarpSpecializedLoop {
   using Mma = MmaOf<Traits>;
   using Loader = typename Traits::template Loader<Traits>;
-  static_assert(Traits::kThreads == 3 * kWarpgroupThreads && (Traits::kFeatures & ~kSoftCap) == 0);
+  static_assert(Traits::kThreads == 3 * kWarpgroupThreads && !Traits::kTakesKeyLists);
   static constexpr int kProducerRegisters = Traits::kHeadDimV > 128 ? 40 : 56;
   static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;  // all start with 168
 
@@ -47,8 +47,9 @@ class WarpSpecializedLoop {
     } else {
       isa::grow_registers<kConsumerRegisters>();
       const PingPong ping_pong(warpgroup);
-      for (WorkItem work; (work = storage.receive_item()).rows > 0;) {
-        const TileRange range = tile_range<Traits>(arguments.params, work, Traits::kBlockN);
+      for (ClaimedItem item; (item = storage.receive_item()).work.rows > 0;) {
+        const WorkItem& work = item.work;
+        const TileRange range = split_of<Traits>(item.keys, work, Traits::kBlockN);
         if (warpgroup * Mma::kWarpgroupM < int(work.rows)) {
           consume(arguments, work, range, storage, ping_pong, warpgroup);
         } else if (range.begin < range.end) {
@@ -62,20 +63,33 @@ class WarpSpecializedLoop {
 
   static FMHA_DEVICE void produce(const AttentionArguments& arguments, const WorkItem& work,
                                   SharedStorage<Traits>& storage, MaxPageTableIdx max_page_table_idx) {
-    storage.send_item(work);
-    const TileRange range = tile_range<Traits>(arguments.params, work, Traits::kBlockN);
+    const SpannedKeys keys = storage.keys_of(arguments.params, work);
+    storage.send_item({work, keys});
+    const TileRange range = split_of<Traits>(keys, work, Traits::kBlockN);
     if (range.begin >= range.end) return;
-    const KvSource kv(arguments.params, work, range, GlobalAddress(arguments.filler), max_page_table_idx);
+    const KvSource kv(arguments.params, work, range, max_page_table_idx);
     Loader loader(kv, work);
     auto pages = Loader::look_up(kv, range.tiles.first_key(range.begin));
     loader.load_q(storage.q);
 
-    FMHA_NO_UNROLL
-    for (uint32_t tile = range.begin; tile < range.end; ++tile) {
+    const auto load_k = [&](uint32_t tile) {
       loader.resolve(pages);
       pages = Loader::look_up(kv, range.tiles.first_key(tile + 1));
       loader.load_k(storage.k);
-      loader.load_v(storage.v);
+    };
+    if constexpr (Traits::CacheFormat::kIsQuantized) load_k(range.begin);
+    FMHA_NO_UNROLL
+    for (uint32_t tile = range.begin; tile < range.end; ++tile) {
+      if constexpr (Traits::CacheFormat::kIsQuantized) {
+        // K is dequantized while V is on its way, and V while the next K is.
+        loader.load_v(storage.v);
+        loader.template finish_k<1>(storage.k);
+        tile + 1 < range.end ? load_k(tile + 1) : isa::commit_copies();
+        loader.template finish_v<1>(storage.v);
+      } else {
+        load_k(tile);
+        loader.load_v(storage.v);
+      }
     }
   }
 

@@ -27,7 +27,7 @@ class Pipeline {
   // The first time round it waits for the phase before the first, which counts as complete.
   FMHA_DEVICE SharedAddress producer_acquire() const {
     isa::wait_for_phase(empty(stage_), phase_ ^ 1);
-    return data();
+    return stage();
   }
 
   FMHA_DEVICE void producer_commit_stores() {
@@ -43,7 +43,7 @@ class Pipeline {
 
   FMHA_DEVICE SharedAddress consumer_wait() const {
     isa::wait_for_phase(full(stage_), phase_);
-    return data();
+    return stage();
   }
 
   FMHA_DEVICE void consumer_release() {
@@ -56,6 +56,9 @@ class Pipeline {
     consumer_release();
   }
 
+  // The one that was acquired or waited for.
+  FMHA_DEVICE SharedAddress stage() const { return smem_ + (kOffset + stage_ * kStageBytes); }
+
  private:
   FMHA_DEVICE void advance() {
     const bool wraps = stage_ == kStages - 1;
@@ -63,7 +66,6 @@ class Pipeline {
     phase_ ^= wraps;
   }
 
-  FMHA_DEVICE SharedAddress data() const { return smem_ + (kOffset + stage_ * kStageBytes); }
   FMHA_DEVICE SharedAddress full(int stage) const { return smem_ + (kMbarriersOffset + 16 * stage); }
   FMHA_DEVICE SharedAddress empty(int stage) const { return full(stage) + 8; }
 

@@ -1,7 +1,7 @@
 // All that the three warpgroups of a Hopper block pass to each other, and its layout in shared memory.
 #pragma once
 
-#include "attention/tile_scheduler.h"
+#include "attention/tile_range.h"
 #include "kernels/prefill_sm90/pipeline.h"
 
 namespace fmha {
@@ -40,15 +40,22 @@ class PingPong {
   int warpgroup_;
 };
 
+// The producer reads an item's spans, and so only it can tell which keys the item has.
+struct ClaimedItem {
+  WorkItem work;
+  SpannedKeys keys;
+};
+
 template <class Traits>
 class SharedStorage {
   static constexpr int kKeyTileBytes = Traits::kAtomsK * Traits::kAtomBytes;
   static constexpr int kValueTileBytes = Traits::kAtomsV * Traits::kAtomBytes;
   static constexpr int kQueryTileBytes = Traits::kBlockM * Traits::kHeadDim * 2;
-  static constexpr int kItemBytes = ceil_div<int>(sizeof(WorkItem), kVecBytes) * kVecBytes;
-  static constexpr int kClaimsOffset = Traits::kTilesBytes + kItemBytes;
+  static constexpr int kItemBytes = ceil_div<int>(sizeof(ClaimedItem), kVecBytes) * kVecBytes;
+  static constexpr int kClaimsOffset = Traits::kTilesBytes + kItemBytes,
+                       kScratchOffset = kClaimsOffset + 2 * kVecBytes;
 
-  using PipelineK = Pipeline<Traits::kStages, kKeyTileBytes, 0, kClaimsOffset + 2 * kVecBytes>;
+  using PipelineK = Pipeline<Traits::kStages, kKeyTileBytes, 0, kScratchOffset + 4 * kVecBytes>;
   using PipelineV = Pipeline<Traits::kStagesV, kValueTileBytes, PipelineK::kEnd, PipelineK::kMbarriersEnd>;
   using PipelineQ = Pipeline<Traits::kStagesQ, kQueryTileBytes, PipelineV::kEnd, PipelineV::kMbarriersEnd>;
   using PipelineItems = Pipeline<1, kItemBytes, PipelineQ::kEnd, PipelineQ::kMbarriersEnd>;
@@ -80,11 +87,16 @@ class SharedStorage {
     return isa::uniform(load<int>(claim));
   }
 
+  FMHA_DEVICE SpannedKeys keys_of(const PrefillParams& params, const WorkItem& work) const {
+    return keys_of_item<Traits, kWarpgroupThreads>(params, work, claims_ + (kScratchOffset - kClaimsOffset),
+                                                   [] { warpgroup_barrier(kProducerWarpgroup); });
+  }
+
   // An item without rows is the last.
-  FMHA_DEVICE void send_item(const WorkItem& work) {
+  FMHA_DEVICE void send_item(const ClaimedItem& item) {
     const SharedAddress stage = items_.producer_acquire();
     if (leads_warpgroup()) {
-      const auto words = bit_cast<ItemWords>(work);
+      const auto words = bit_cast<ItemWords>(item);
       FMHA_UNROLL
       for (int i = 0; i < ItemWords::kCount; ++i) store(stage + i * 4, words.word[i]);
     }
@@ -92,19 +104,19 @@ class SharedStorage {
   }
 
   // The consumers' side.
-  FMHA_DEVICE WorkItem receive_item() {
+  FMHA_DEVICE ClaimedItem receive_item() {
     const SharedAddress stage = items_.consumer_wait();
     // Known to be uniform, the loops' counters and wgmma's descriptors stay in uniform registers.
     ItemWords words;
     FMHA_UNROLL
     for (int i = 0; i < ItemWords::kCount; ++i) words.word[i] = isa::uniform(load<int>(stage + i * 4));
     items_.consumer_release();
-    return bit_cast<WorkItem>(words);
+    return bit_cast<ClaimedItem>(words);
   }
 
  private:
   struct ItemWords {
-    static constexpr int kCount = sizeof(WorkItem) / 4;
+    static constexpr int kCount = sizeof(ClaimedItem) / 4;
     int word[kCount];
   };
 

@@ -30,9 +30,7 @@ void launch(Grid grid, typename Kernel::Arguments arguments, Stream) {
 // The emulator numbers its devices by their compute units, since the product caches this by index.
 template <class>
 Device query_device(int index) {
-  Device device{"the emulator", FMHA_BUILT_TARGETS, kTarget, index, info_of(kTarget).smem_bytes_per_sm};
-  device.has_fp8_mma_sync = kTarget == Target::sm_80;
-  return device;
+  return {"the emulator", FMHA_BUILT_TARGETS, kTarget, index, info_of(kTarget).smem_bytes_per_sm};
 }
 
 inline bool is_capturing(Stream) { return false; }

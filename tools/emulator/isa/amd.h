@@ -26,7 +26,10 @@ using F32x16 = Floats<16>;
 template <class Block>
 void keep_in_accumulators(Block&) {}
 constexpr bool kMfmaResultsInAgprs = false;
-inline float in_accumulator(float value) { return value; }
+template <class T>
+T in_accumulator(T value) {
+  return value;
+}
 inline float in_scalar_register(float value, Site site = Site::here()) {
   return bit_cast<float>(uniform(bit_cast<int>(value), site));
 }
@@ -97,14 +100,9 @@ inline Words<2> swap_halves(uint32_t first, uint32_t second, Site site = Site::h
   return exchange<SwapHalves, Words<2>, Words<2>>({first, second}, site);
 }
 
-// The hardware takes only lane 0's destination, so the others must agree with it.
-inline void copy_to_shared(SharedAddress destination, GlobalAddress source, Site site = Site::here()) {
-  uniform(destination.offset - 16 * running.lane(), site);
-  emulator::start_copy(destination.offset, source.checked_for_reading(16, site), running.thread, site);
-}
-
 inline void copy_warp_to_shared(SharedAddress destination, GlobalAddress source, Site site = Site::here()) {
-  copy_to_shared(destination + 16 * running.lane(), source, site);
+  emulator::start_copy(uniform(destination.offset, site) + 16 * running.lane(),
+                       source.checked_for_reading(16, site), running.thread, site);
 }
 
 inline void wait_for_copies() { emulator::finish_copies(); }

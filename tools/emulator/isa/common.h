@@ -43,14 +43,25 @@ struct SharedAddress {
 };
 
 template <class T>
+GlobalAddress address_of_constant() {
+  static constexpr T kValue{};
+  emulator::add_constant(&kValue, sizeof(T));
+  return GlobalAddress(&kValue);
+}
+
+template <class T>
+T read(const void* source) {
+  const T value = fmha::load<T>(HostAddress(source));
+  if constexpr (std::is_same_v<T, RequestStart>) emulator::note_request_read(value.index);
+  return value;
+}
+
+template <class T>
 T load(GlobalAddress address, Site site = Site::here()) {
   const char* source = address.checked_for_reading(sizeof(T), site);
-  if constexpr (std::is_same_v<T, RequestPiece>) {
-    emulator::note_request_read(address.buffer, address.address, kScheduleRecordBytes);
-  }
   // A load whose value goes unused still faults on a GPU.
   static_cast<void>(*static_cast<const volatile char*>(source));
-  return fmha::load<T>(HostAddress(source));
+  return read<T>(source);
 }
 
 template <class T>
@@ -62,7 +73,7 @@ void store(GlobalAddress address, T value, Site site = Site::here()) {
 template <class T>
 T load(SharedAddress address, Site site = Site::here()) {
   emulator::note_operand_read(address.offset, sizeof(T), running.thread);
-  return fmha::load<T>(HostAddress(emulator::read_shared(address.offset, sizeof(T), running.thread, site)));
+  return read<T>(emulator::read_shared(address.offset, sizeof(T), running.thread, site));
 }
 
 template <class T>
@@ -72,6 +83,7 @@ void store(SharedAddress address, T value, Site site = Site::here()) {
 
 inline int thread_index() { return running.thread; }
 inline int opaque(int value) { return value; }
+inline GlobalAddress opaque(GlobalAddress address) { return address; }
 template <class T>
 const T& reloaded(const T& part) {
   return part;

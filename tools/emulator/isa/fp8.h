@@ -1,4 +1,4 @@
-// FP8 as the emulated target reads and writes it. Not inlined, for the same reason as `pack`.
+// FP8 as the emulated target reads it. Not inlined, for the same reason as `pack`.
 #pragma once
 
 #include "isa/common.h"
@@ -10,8 +10,6 @@ constexpr DType kHardwareFp8 = kTarget == Target::gfx942 ? DType::e4m3fnuz : DTy
 [[gnu::noinline]] inline float fp8_value(uint32_t bytes, int index) {
   return to_float(bytes >> 8 * index & 0xFF, kHardwareFp8);
 }
-
-[[gnu::noinline]] inline uint32_t fp8_byte(float value) { return from_float(value, kHardwareFp8); }
 
 [[gnu::noinline]] inline float f16_to_float(uint16_t bits) { return to_float(bits, DType::f16); }
 

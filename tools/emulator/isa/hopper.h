@@ -77,9 +77,4 @@ void wgmma_registers(const Words<4>& a, uint64_t b, float (*d)[4], Site site = S
   emulator::collective(operands, site);
 }
 
-inline void wgmma_fp8(const Words<4>& a, uint64_t b, float (*d)[4], Site site = Site::here()) {
-  emulator::Wgmma operands{DType::e4m3fn, 64, true, 0, b, a.word, *d};
-  emulator::collective(operands, site);
-}
-
 }  // namespace fmha::isa

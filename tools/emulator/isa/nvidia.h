@@ -41,7 +41,6 @@ void wait_for_copy_groups() {
   emulator::finish_copy_groups(kPending);
 }
 
-inline GlobalAddress opaque(GlobalAddress address) { return address; }
 inline void sync_warp(Site site = Site::here()) { uniform(0, site); }
 
 template <int kThreads>

@@ -130,6 +130,10 @@ void add_buffer(const std::string& name, const void* base, int element_bytes,
   by_base.insert(by_base.begin(), {buffer.base, &buffers.emplace_back(buffer)});
 }
 
+void add_constant(const void* base, int bytes) {
+  if (!buffer_at(base)) add_buffer("a constant", base, 1, {{bytes, 1}}, false);
+}
+
 void set_table_spans(const TableSpan* spans, int64_t requests) {
   table_spans.assign(spans, spans + requests);
 }
@@ -154,9 +158,7 @@ void start_global_launch(const void* arguments, int bytes) {
 
 void start_global_block() { block = {}; }
 
-void note_request_read(const Buffer* schedule, uintptr_t address, int64_t record_bytes) {
-  if (settings.checks) block.requests[running.thread] = (address - schedule->base) / record_bytes;
-}
+void note_request_read(int request) { block.requests[running.thread] = request; }
 
 std::vector<int64_t> allocations() {
   std::vector<int64_t> pairs;
@@ -195,7 +197,7 @@ void check_global_atomic(const Buffer* buffer, uintptr_t address, int bytes, Sit
 void check_global_write(const Buffer* buffer, uintptr_t address, int bytes, Site site) {
   if (!settings.checks) return;
   const Buffer& owner = find_owner(buffer, address, bytes, true, site);
-  if (changes.buffer && owner.role != Role::allocation) return;  // a row or a slot may now have two owners
+  if (changes.buffer) return;  // a row, a slot or a partial result may now have two owners
   const uint64_t written = ((uint64_t{1} << bytes) - 1) << address % kLineBytes;
   LineWrite* own = nullptr;
   for (auto [other, end] = writes.equal_range(address / kLineBytes); other != end; ++other) {

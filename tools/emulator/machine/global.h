@@ -23,6 +23,7 @@ constexpr const char* kAllocationName = "a result or scratch";
 void forget_buffers();
 void add_buffer(const std::string& name, const void* base, int element_bytes,
                 std::vector<Dimension> dimensions, bool writable);
+void add_constant(const void* base, int bytes);  // unless it is there already
 void set_table_spans(const TableSpan* spans, int64_t requests);
 
 // Plays another thread that refills the contiguous argument at `base`: each read finds the bytes of any of
@@ -34,8 +35,8 @@ void change_between_reads(const void* base, const void* versions, int count, uin
 void start_global_launch(const void* arguments, int bytes);
 void start_global_block();
 
-// A thread serves the request whose record it last took from the schedule.
-void note_request_read(const Buffer* schedule, uintptr_t address, int64_t record_bytes);
+// A thread serves the request that it last took from a schedule, or from its block's planner.
+void note_request_read(int request);
 
 // The results and each part of the scratch, as pairs of an address and a size.
 std::vector<int64_t> allocations();

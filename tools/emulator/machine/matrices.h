@@ -15,7 +15,6 @@ inline const std::vector<float> kF16Values = [] {
 }();
 
 inline float element(fmha::DType type, const uint32_t* words, int index) {
-  if (is_fp8(type)) return fmha::to_float(words[index / 4] >> index % 4 * 8 & 0xFF, type);
   const uint32_t bits = words[index / 2] >> index % 2 * 16 & 0xFFFF;
   return type == fmha::DType::f16 ? kF16Values[bits] : fmha::bit_cast<float>(bits << 16);
 }
@@ -41,17 +40,10 @@ struct Matrices {
 };
 
 // NVIDIA's maps of A and of the result, which mma.sync and wgmma share.
-template <int kDepth>
-void set_mma_a(float (&a)[16][kDepth], int lane, fmha::DType type, const uint32_t* words) {
-  constexpr int kPerWord = kDepth / 8;
-  for (int e = 0; e < 4 * kPerWord; ++e) {
-    const int word = e / kPerWord;
-    a[lane / 4 + word % 2 * 8][(word / 2 * 4 + lane % 4) * kPerWord + e % kPerWord] = element(type, words, e);
-  }
+inline void set_mma_a(float (&a)[16][16], int lane, fmha::DType type, const uint32_t* words) {
+  for (int e = 0; e < 8; ++e)
+    a[lane / 4 + e / 2 % 2 * 8][e / 4 * 8 + lane % 4 * 2 + e % 2] = element(type, words, e);
 }
-
-// Ada's and Hopper's FP8 sums keep 13 mantissa bits, and drop the rest (SageAttention2, arXiv 2411.10958).
-inline float as_fp8_sum(float sum) { return fmha::bit_cast<float>(fmha::bit_cast<uint32_t>(sum) & ~0x3FFu); }
 
 template <int kColumns>
 float mma_result(const float (&product)[16][kColumns], int lane, int g) {

@@ -23,34 +23,26 @@ void mfma(Mfma* const* lanes) {
   }
 }
 
-template <int kDepth>
-void mma(Mma* const* lanes) {
-  constexpr int kPerWord = kDepth / 8;
-  static Matrices<16, 8, kDepth> m;
-  const fmha::DType type = lanes[0]->type;
-  for (int lane = 0; lane < 32; ++lane) {
-    set_mma_a(m.a, lane, type, lanes[lane]->a);
-    for (int e = 0; e < 2 * kPerWord; ++e)
-      m.b[(e / kPerWord * 4 + lane % 4) * kPerWord + e % kPerWord][lane / 4] =
-          element(type, lanes[lane]->b, e);
-  }
-  m.multiply();
-  for (int lane = 0; lane < 32; ++lane) {
-    for (int g = 0; g < 4; ++g) {
-      const float sum = lanes[lane]->d[g] + mma_result(m.product, lane, g);
-      lanes[lane]->d[g] = is_fp8(type) ? as_fp8_sum(sum) : sum;
-    }
-  }
-}
-
 }  // namespace
 
 void Mfma::execute(Mfma* const* lanes, Site) {
   const int depth = lanes[0]->depth;
   if (lanes[0]->side == 16) return depth == 16 ? mfma<16, 16>(lanes) : mfma<16, 32>(lanes);
-  depth == 8 ? mfma<32, 8>(lanes) : depth == 16 ? mfma<32, 16>(lanes) : mfma<32, 64>(lanes);
+  depth == 8 ? mfma<32, 8>(lanes) : mfma<32, 16>(lanes);
 }
 
-void Mma::execute(Mma* const* lanes, Site) { lanes[0]->depth == 16 ? mma<16>(lanes) : mma<32>(lanes); }
+void Mma::execute(Mma* const* lanes, Site) {
+  static Matrices<16, 8, 16> m;
+  const fmha::DType type = lanes[0]->type;
+  for (int lane = 0; lane < 32; ++lane) {
+    set_mma_a(m.a, lane, type, lanes[lane]->a);
+    for (int e = 0; e < 4; ++e)
+      m.b[e / 2 * 8 + lane % 4 * 2 + e % 2][lane / 4] = element(type, lanes[lane]->b, e);
+  }
+  m.multiply();
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int g = 0; g < 4; ++g) lanes[lane]->d[g] += mma_result(m.product, lane, g);
+  }
+}
 
 }  // namespace emulator

@@ -10,7 +10,7 @@ namespace {
 constexpr int kNames = 16;
 
 struct NamedBarrier {
-  int threads;
+  int threads, waiting;
   std::bitset<kMaxThreads> arrived;
   Site site;
   uint32_t openings;
@@ -34,6 +34,7 @@ void come_to_named_barrier(int name, int threads, bool waits, Site site) {
     report("synccheck", site, "a named barrier has another count at " + barrier.site.spell());
   if (barrier.arrived[running.thread])
     report("synccheck", site, "a warp comes to a named barrier twice before it opens");
+  barrier.waiting = (barrier.arrived.any() ? barrier.waiting : 0) + waits;
   barrier.threads = threads;
   barrier.site = site;
   barrier.arrived.set(running.thread);
@@ -43,6 +44,7 @@ void come_to_named_barrier(int name, int threads, bool waits, Site site) {
   if (int(barrier.arrived.count()) == threads) {
     barrier.arrived.reset();
     barrier.completed = barrier.arriving;
+    if (barrier.waiting == order.threads) order_everything();  // it is as a barrier of the block
     ++barrier.openings;
     wake(&barrier);
   }

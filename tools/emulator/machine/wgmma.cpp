@@ -49,13 +49,12 @@ class Descriptor {
   int start_, leading_, stride_, row_bytes_;
 };
 
-// Calls `visit(offset, is_a, index, k)` for each chunk of shared memory that a wgmma reads. `k` counts
-// halfwords.
+// Calls `visit(offset, is_a, index, k)` for each chunk of shared memory that a wgmma reads.
 template <class Visit>
 void for_each_chunk(const Issued& issued, Visit visit) {
   const Wgmma& shape = issued.lanes[0];
   const Descriptor a(shape.a_descriptor), b(shape.b_descriptor);
-  const bool transposed = shape.a && !is_fp8(shape.type);
+  const bool transposed = shape.a;
   for (int index = 0; index < shape.columns; index += transposed ? 8 : 1) {
     for (int k = 0; k < kDepth; k += transposed ? 1 : 8)
       visit(b.chunk(index, k, transposed), false, index, k);
@@ -65,17 +64,16 @@ void for_each_chunk(const Issued& issued, Visit visit) {
     visit(a.chunk(first_row + i / 2, i % 2 * 8, false), true, i / 2, i % 2 * 8);
 }
 
-template <int kColumns, int kPerHalfword>
+template <int kColumns>
 void compute(const Issued& issued) {
-  static Matrices<16, kColumns, kDepth * kPerHalfword> m;
+  static Matrices<16, kColumns, kDepth> m;
   const Wgmma& shape = issued.lanes[0];
-  const bool fp8 = kPerHalfword == 2;
   for_each_chunk(issued, [&](int offset, bool is_a, int index, int k) {
     const auto chunk = fmha::load<fmha::Words<4>>(fmha::HostAddress(peek_shared(offset)));
-    for (int e = 0; e < 8 * kPerHalfword; ++e) {
-      (is_a              ? m.a[index][k + e]
-       : shape.a && !fp8 ? m.b[k][index + e]
-                         : m.b[k * kPerHalfword + e][index]) = element(shape.type, chunk.word, e);
+    for (int e = 0; e < 8; ++e) {
+      (is_a      ? m.a[index][k + e]
+       : shape.a ? m.b[k][index + e]
+                 : m.b[k + e][index]) = element(shape.type, chunk.word, e);
     }
   });
   for (int lane = 0; shape.a && lane < kLanes; ++lane) set_mma_a(m.a, lane, shape.type, issued.lanes[lane].a);
@@ -83,15 +81,13 @@ void compute(const Issued& issued) {
   for (int lane = 0; lane < kLanes; ++lane) {
     float* d = issued.lanes[lane].d;
     for (int g = 0; g < kColumns / 2; ++g) {
-      const float sum = (shape.accumulate ? d[g] : 0.0f) + mma_result(m.product, lane, g);
-      d[g] = fp8 ? as_fp8_sum(sum) : sum;
+      d[g] = (shape.accumulate ? d[g] : 0.0f) + mma_result(m.product, lane, g);
     }
   }
 }
 
 void compute(const Issued& issued) {
-  if (is_fp8(issued.lanes[0].type)) return compute<64, 2>(issued);
-  issued.lanes[0].columns == 64 ? compute<64, 1>(issued) : compute<128, 1>(issued);
+  issued.lanes[0].columns == 64 ? compute<64>(issued) : compute<128>(issued);
 }
 
 // A collective that does `kAction` to the warp, once.

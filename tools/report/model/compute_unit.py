@@ -139,3 +139,12 @@ def simulate(loop: list[Operation], target: str, occupancy: Occupancy, latency: 
         rounds_per_slot * sum(operation.matrix_slots for operation in loop) / SIMDS,
         rounds_per_slot * loaded / CLOCKS_PER_SLOT,
     )
+
+
+def clocks_of(path: list[Operation], target: str, occupancy: Occupancy, latency: int) -> int:
+    """Until all waves, which start together, have issued `path` once."""
+    end = [Operation(Kind.BARRIER), Operation(Kind.NOP)]
+    unit = _ComputeUnit(path + end, target, occupancy, latency)
+    while not all(wave.round_ends for wave in unit.waves):
+        unit.run_slot()
+    return max(wave.round_ends[0] for wave in unit.waves) * CLOCKS_PER_SLOT

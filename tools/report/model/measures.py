@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from tools.machine_code import CompiledKernel
-from tools.report.model.compute_unit import Occupancy, simulate
+from tools.report.model.compute_unit import Occupancy, clocks_of, simulate
 from tools.report.model.operations import CLOCKS_PER_SLOT, Kind, Operation
+from tools.report.model.outside_loop import outside_the_loop
 from tools.report.model.typical_round import typical_round
 
 # Of global memory, in clocks.
@@ -76,6 +77,12 @@ def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
     if not config.decodes:
         use = simulate(loop, target, occupancy, _PREFILL_LATENCY).matrix_use
         row |= {"U": use, "hidden": hidden(loop), "lead": lead(loop), "late": late(loop)}
+    if config.family == "prefill_cdna":
+        path = outside_the_loop(kernel.instructions, target)
+        # The iteration that fills the pipeline multiplies nothing of use.
+        tile = sum(each.matrix_slots for each in loop) * CLOCKS_PER_SLOT * occupancy.waves / 4 / use
+        filling = tile * config.step_n / config.block_n
+        row["clocks outside"] = round(clocks_of(path, target, occupancy, _PREFILL_LATENCY) + filling, -2)
     if config.min_rows == 1 or not row:
         intake = simulate(loop, target, occupancy, _DECODE_LATENCY).bytes_per_clock
         row["intake TB/s"] = round(intake * _DEVICE_TERACLOCKS[target], 1)

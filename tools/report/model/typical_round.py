@@ -55,12 +55,7 @@ def _rounds(graph: networkx.DiGraph, blocks: dict[int, Block]) -> list[list[int]
     return rounds
 
 
-def typical_round(instructions: list[Instruction], target: str) -> list[Operation]:
-    """Of the innermost loops that load and multiply, the one that is densest in MFMAs; or nothing.
-
-    The path passes by whatever it can: masks, the output's rescaling, and further trips of inner loops.
-    """
-    graph, blocks = control_flow(instructions)
+def typical_path(graph: networkx.DiGraph, blocks: dict[int, Block]) -> list[int]:
     rounds = [
         path
         for path in _rounds(graph, blocks)
@@ -76,7 +71,20 @@ def typical_round(instructions: list[Instruction], target: str) -> list[Operatio
         worth = _worth(path, blocks)
         return worth.mfmas / -worth.brevity, worth.mfmas
 
-    code = [instruction for start in max(innermost, key=density, default=[]) for instruction in blocks[start]]
+    return max(innermost, key=density, default=[])
+
+
+def typical_round(instructions: list[Instruction], target: str) -> list[Operation]:
+    """Of the innermost loops that load and multiply, the one that is densest in MFMAs; or nothing.
+
+    The path passes by whatever it can: masks, the output's rescaling, and further trips of inner loops.
+    """
+    graph, blocks = control_flow(instructions)
+    return operations_of([blocks[start] for start in typical_path(graph, blocks)], instructions, target)
+
+
+def operations_of(path: list[Block], instructions: list[Instruction], target: str) -> list[Operation]:
+    code = [instruction for block in path for instruction in block]
     following = {before.address: after for before, after in pairwise(instructions)}
     return [
         operation_of(instruction, target, jumps=following.get(instruction.address) is not after)

@@ -15,6 +15,7 @@ COMMANDS = [
     "doctor",
     "replay",
     "bench",
+    "explain",
 ]
 
 EXIT_BAD_INPUT = 2  # as argparse does; 1 is left for a check that ran and failed

@@ -12,14 +12,13 @@ import torch
 
 import fmha
 from fmha.cli._devices import require_device
+from fmha.cli._shapes import add_shape_options, positive, shape_of
 
 if TYPE_CHECKING:
     from fmha.bench.report import Report
     from fmha.bench.routes import Route
     from fmha.bench.workloads import Shape, Workload
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_CACHE_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8-fnuz": torch.float8_e4m3fnuz, "e5m2": torch.float8_e5m2}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -35,18 +34,12 @@ def add_parser(subparsers: Any) -> None:
         "on a CPU, and prefill-4k, prefill-8k, prefill-16k, long and mixed on a GPU), mla-128, or your own "
         "[COUNTx]Q:KV terms, as in 2048:2048,63x1:8k",
     )
-    add("--heads", type=_positive, default=32, metavar="N", help="query heads (default: 32)")
-    add("--kv-heads", type=_positive, default=8, metavar="N", help="(default: 8)")
-    add("--head-dim", type=_positive, default=128, metavar="N", help="(default: 128)")
-    add("--page-size", type=_positive, default=16, metavar="N", help="(default: 16)")
-    add("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
-    add("--cache-dtype", choices=_CACHE_DTYPES, help="E4M3 FN, E4M3 FNUZ or E5M2 (default: as --dtype)")
-    add("--no-causal", action="store_true", help="let every row see every key")
+    add_shape_options(parser)
     add("--graph", action="store_true", help="on a GPU, time the replay of a CUDA graph")
     add("--peer", action="append", metavar="NAME", help="time only peers with this in their name; repeatable")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--threads", type=_positive, metavar="N", help="on a CPU (default: torch's count)")
-    add("--rounds", type=_positive, default=10, metavar="N", help="samples of each route (default: 10)")
+    add("--threads", type=positive, metavar="N", help="on a CPU (default: torch's count)")
+    add("--rounds", type=positive, default=10, metavar="N", help="samples of each route (default: 10)")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
     add("--plot", type=Path, metavar="FILE", help="also draw a chart: .png, .svg or .pdf")
     add("--force", action="store_true", help="overwrite those files if they exist")
@@ -81,12 +74,6 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^31 - 1")
-    return int(text)
-
-
 def _choose_device(args: argparse.Namespace) -> torch.device:
     name = args.device or ("cuda" if torch.cuda.device_count() else "cpu")
     require_device(name)
@@ -115,11 +102,10 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _choose_workloads(args: argparse.Namespace, device: torch.device) -> tuple["Shape", list["Workload"]]:
-    from fmha.bench.workloads import Shape, Workload, default_names, make_workload, split_workloads
+    from fmha.bench.workloads import Workload, default_names, make_workload, split_workloads
 
     on_gpu = device.type != "cpu"
-    sizes = args.heads, args.kv_heads, args.head_dim, args.page_size
-    shape = Shape(*sizes, _DTYPES[args.dtype], not args.no_causal, _CACHE_DTYPES.get(args.cache_dtype))
+    shape = shape_of(args)
     try:  # the op is the judge of shapes, and one token is enough to ask it
         probe = Workload("probe", ((1, 1),), shape).make_batch(device)
         fmha.batch_prefill(*probe.args, **probe.options)
