@@ -1,9 +1,12 @@
-// Moves bytes and halfwords between a lane's registers.
+// Small operations on a lane's registers, most of which move bytes and halfwords.
 #pragma once
 
 #include "isa/isa.h"
 
 namespace fmha {
+
+// Returns `value`, computed here and now. The compiler would otherwise put it off, and hold its operands.
+FMHA_DEVICE float pinned(float value) { return bit_cast<float>(isa::opaque(bit_cast<int>(value))); }
 
 // Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
 template <int k0, int k1, int k2, int k3>

@@ -17,6 +17,9 @@ FMHA_DEVICE uint32_t round_results(float low, float high) {
       return bits + 0x7FFF + (bits >> 16 & 1);
     };
     return pair_halfwords(rounded(low), rounded(high), true);
+  } else if constexpr (isa::kTarget == Target::gfx942) {
+    // Or ROCm 7.2 would fuse the products into v_fma_mixlo and v_fma_mixhi, with no wait state between them.
+    return isa::pack<kType>(pinned(low), pinned(high));
   } else {
     return isa::pack<kType>(low, high);
   }

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "arch/arch.h"
+#include "arch/bytes.h"
 
 namespace fmha {
-
-// Returns `value`, computed here and now. The compiler would otherwise put it off, and hold its operands.
-FMHA_DEVICE float pinned(float value) { return bit_cast<float>(isa::opaque(bit_cast<int>(value))); }
 
 FMHA_DEVICE uint32_t shuffle_word(uint32_t word, int source_lane) {
   return bit_cast<uint32_t>(isa::shuffle(bit_cast<float>(word), source_lane));

@@ -83,7 +83,7 @@ class Mask {
       for (int row = 0; row < kRows; ++row)
         keep_if(scores, row, [&](int column) { return bits.of_row[row] >> column & 1; });
     }
-    if (FMHA_RARELY(!warp_.seen_by_all.covers(first_key, kStepN))) {
+    if (FMHA_RARELY(!warp_.seen_by_all_at_edge().covers(first_key, kStepN))) {
       if (FMHA_RARELY(warp_.spans.exist())) {
         apply_window_and_spans(scores, warp_.work(),
                                ConsecutiveKeys<Traits>(first_key, isa::opaque(warp_.lane)));
@@ -173,11 +173,11 @@ class Mask {
 
   // A step seldom lies at more than one edge, and each edge costs a comparison and a selection per score.
   FMHA_DEVICE void apply_window(Scores& scores, uint32_t first_key) const {
-    const VisibleKeys& all = warp_.seen_by_all;
-    if (first_key + kStepN > all.end) {
+    if (first_key + kStepN > warp_.seen_by_all_at_edge().end) {
       hide(scores, first_key, [](int key, Edges edges) { return key >= edges.end; });
     }
     // An empty range does not tell where the last row's window begins.
+    const VisibleKeys all = warp_.seen_by_all_at_edge();
     if (first_key >= all.begin && all.begin < all.end) return;
     if (isa::reloaded(params_).window.sink_tokens == 0) {
       hide(scores, first_key, [](int key, Edges edges) { return key < edges.begin; });

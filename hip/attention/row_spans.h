@@ -54,7 +54,8 @@ class RowSpans {
   // All lanes must call these two together.
 
   FMHA_DEVICE bool exist() const {
-    return Traits::kTakesKeySpans && isa::any((kFitsOneRegister ? kept_.begin : kept_.end) != 0);
+    return Traits::kTakesKeySpans &&
+           isa::any(isa::opaque(int(kFitsOneRegister ? kept_.begin : kept_.end)) != 0);
   }
 
   // `row` counts from the warp's first. The span may be empty if it adds nothing to the row's window.

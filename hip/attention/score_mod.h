@@ -35,6 +35,11 @@ class ScoreMod {
     // An inlined ALiBi has its distances in 32 bits.
     const int64_t first = work.request.first_position;
     has_extreme_positions_ = Traits::kInlinesAlibi && (first < 0 || first + work.request.q_len > INT32_MAX);
+    if constexpr (Warp<Traits>::kSavesScalarRegisters) {
+      const Options own = options();
+      packed_options_ =
+          isa::uniform(own.changes_scores | own.key_descales << 1 | own.soft_cap << 2 | own.alibi << 3);
+    }
   }
 
   // In base 2.
@@ -72,9 +77,11 @@ class ScoreMod {
   // If K has a descale for each slot, lane l passes that of key `first_key` + l % 32.
   FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, float k_descale = 1.0f,
                          Slopes slopes = {}) const {
-    if (FMHA_RARELY(changes_scores())) {
-      scale_and_cap(scores, k_descale);
-      if (has_alibi()) {
+    if constexpr (Traits::kInlinesSoftCap) return;
+    const Options options = unpacked_options();
+    if (FMHA_RARELY(options.changes_scores)) {
+      scale_and_cap(scores, k_descale, options);
+      if (Traits::kTakesAlibi && options.alibi) {
         if constexpr (!Traits::Arch::kLoadsReturnInOrder) slopes = load_slopes();
         add_alibi(scores, warp_.work(), ConsecutiveKeys<Traits>(first_key, warp_.lane), slopes);
       }
@@ -84,9 +91,7 @@ class ScoreMod {
   // These two are `apply` for a loop that gathers its keys, and so learns them only where it must.
 
   FMHA_DEVICE void scale_and_cap(Scores& scores, float k_descale) const {
-    multiply(scores, scale_);
-    if (has_key_descales()) scale_by_key<Traits>(scores, k_descale, warp_.lane);
-    if (has_soft_cap()) cap(scores);
+    scale_and_cap(scores, k_descale, options());
   }
 
   template <class Keys>
@@ -106,8 +111,34 @@ class ScoreMod {
   FMHA_DEVICE float scale() const { return scale_; }
 
  private:
+  struct Options {
+    bool changes_scores, key_descales, soft_cap, alibi;
+  };
+
+  FMHA_DEVICE Options options() const {
+    return {changes_scores(), has_key_descales(), has_soft_cap(), has_alibi()};
+  }
+
+  // AMD's compilers would hold each of the four through the main loop, in two scalar registers.
+  FMHA_DEVICE Options unpacked_options() const {
+    if constexpr (Warp<Traits>::kSavesScalarRegisters) {
+      const int bits = isa::uniform(isa::opaque(packed_options_));
+      return {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8)};
+    } else {
+      return options();
+    }
+  }
+
+  FMHA_DEVICE void scale_and_cap(Scores& scores, float k_descale, Options options) const {
+    multiply(scores, scale_);
+    if (kAppliesKeyDescales && options.key_descales) scale_by_key<Traits>(scores, k_descale, warp_.lane);
+    if (Traits::kTakesSoftCap && options.soft_cap) cap(scores);
+  }
+
+  static constexpr bool kAppliesKeyDescales = Traits::kTakesSlotDescales && !Traits::kInlinesSlotDescales;
+
   FMHA_DEVICE bool has_key_descales() const {
-    return Traits::kTakesSlotDescales && !Traits::kInlinesSlotDescales && params_.cache.k_descale.per_slot;
+    return kAppliesKeyDescales && params_.cache.k_descale.per_slot;
   }
   FMHA_DEVICE bool has_soft_cap() const { return Traits::kTakesSoftCap && params_.soft_cap > 0; }
 
@@ -132,6 +163,7 @@ class ScoreMod {
   const PrefillParams& params_;
   float scale_;
   bool has_extreme_positions_;
+  int packed_options_;
 };
 
 }  // namespace fmha

@@ -8,6 +8,12 @@ namespace fmha {
 template <class Traits>
 class Warp {
  public:
+  // The loops that interleave their MMAs have enough of them, and nothing to hide a longer prologue behind.
+  // The exception is a vectorized cache under ROCm 7.0.
+  static constexpr bool kSavesScalarRegisters =
+      Traits::Arch::kHasScalarRegisters &&
+      (!Traits::kInterleavesMmas || (Traits::Arch::kResultsInAgprs && Traits::kTakesVectorizedCache));
+
   const PrefillParams& params;
   uint32_t lane, first_row;
   int n_split;  // which of the kWarpsN warps that share out these rows' keys it is
@@ -30,19 +36,17 @@ class Warp {
         spans.read(isa::reloaded(params), work, first_row, lane, seen_by_any, seen_by_all);
     }
 
-    const auto words = bit_cast<WorkWords>(work);
-    FMHA_UNROLL
-    for (uint32_t i = 0; i < kWorkWords; ++i) work_word_ |= words.word[i] & -int(lane == i);
+    park(work, 0);
+    if constexpr (kSavesScalarRegisters) park(seen_by_all, kWorkWords);
   }
 
   // The work item is needed only at edges and at the end. Through the main loop it waits in a single
   // register, a word in each lane, so all lanes must ask for it together.
-  FMHA_DEVICE WorkItem work() const {
-    const int own = isa::opaque(work_word_);  // or the words would be spread out again before the loop
-    WorkWords words;
-    FMHA_UNROLL
-    for (uint32_t i = 0; i < kWorkWords; ++i) words.word[i] = isa::broadcast(own, i);
-    return bit_cast<WorkItem>(words);
+  FMHA_DEVICE WorkItem work() const { return parked<WorkItem>(0); }
+
+  // `seen_by_all`, for code that runs only at edges. It may wait in that register too.
+  FMHA_DEVICE VisibleKeys seen_by_all_at_edge() const {
+    return kSavesScalarRegisters ? parked<VisibleKeys>(kWorkWords) : seen_by_all;
   }
 
   // `row` is one of the lane's. Opaque, so that it is computed at each use and holds no register in between.
@@ -96,12 +100,30 @@ class Warp {
   }
 
   static constexpr uint32_t kWorkWords = sizeof(WorkItem) / 4;
-  static_assert(kWorkWords <= Traits::kWarpSize);
-  struct WorkWords {
-    int word[kWorkWords];
+  static_assert(kWorkWords + sizeof(VisibleKeys) / 4 <= Traits::kWarpSize);
+
+  template <class T>
+  struct WordsOf {
+    int word[sizeof(T) / 4];
   };
 
-  int work_word_ = 0;
+  template <class T>
+  FMHA_DEVICE void park(const T& value, uint32_t first_lane) {
+    const auto words = bit_cast<WordsOf<T>>(value);
+    FMHA_UNROLL
+    for (uint32_t i = 0; i < sizeof(T) / 4; ++i) parked_word_ |= words.word[i] & -int(lane == first_lane + i);
+  }
+
+  template <class T>
+  FMHA_DEVICE T parked(uint32_t first_lane) const {
+    const int own = isa::opaque(parked_word_);  // or the words would be spread out again before the loop
+    WordsOf<T> words;
+    FMHA_UNROLL
+    for (uint32_t i = 0; i < sizeof(T) / 4; ++i) words.word[i] = isa::broadcast(own, first_lane + i);
+    return bit_cast<T>(words);
+  }
+
+  int parked_word_ = 0;
 };
 
 // Replaces each of a lane's elements in one row of a fragment by `change(element, column)`.

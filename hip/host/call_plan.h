@@ -114,7 +114,14 @@ inline KernelPlan plan_kernel(const PrefillParams& params, const Device& device,
   const int64_t like_tiles = listed ? tiles : most_requests(params, schedule);
   const int64_t rounds =
       decodes && tiles > 0 ? rounds_to_fill(like_tiles * heads, resident, schedule.max_splits) : 1;
-  if (const int64_t room = rounds * resident / heads; schedule.max_splits > 1 && room > 1)
+  const int64_t room = rounds * resident / heads;
+  // If like requests fill the device unsplit, splits would only even out their lengths. For short requests
+  // that is not worth a launch.
+  constexpr int64_t kShortRequestKeys = 1024;
+  if (decodes && params.num_splits == 0 && room < 2 * like_tiles &&
+      longest_request(params) <= kShortRequestKeys)
+    schedule.max_splits = 1;
+  if (schedule.max_splits > 1 && room > 1)
     schedule.partial_tiles = uint32_t(smaller(room, tiles * schedule.max_splits));
 
   return {&kernel, schedule, uint32_t((tiles + schedule.partial_tiles) * heads),

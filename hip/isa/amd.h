@@ -97,10 +97,11 @@ FMHA_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 FMHA_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // The same, even where the compiler knows as much and would still keep it in a vector register.
-FMHA_DEVICE float in_scalar_register(float value) {
+template <class T>
+FMHA_DEVICE T in_scalar_register(T value) {
   int bits = uniform(bit_cast<int>(value));
   asm volatile("" : "+s"(bits));
-  return bit_cast<float>(bits);
+  return bit_cast<T>(bits);
 }
 
 // Returns `value`, but stops the compiler from computing what depends on it any earlier.

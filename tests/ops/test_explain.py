@@ -111,6 +111,18 @@ def test_a_huge_batch_is_planned_by_a_launch_of_its_own(requests, first):
     ]
 
 
+@pytest.mark.parametrize(
+    ("requests", "keys", "last"),
+    [(300, 1024, []), (300, 1025, ["combine_splits"]), (2, 1024, ["combine_splits"])],
+)
+def test_short_decodes_that_fill_the_device_are_one_launch(requests, keys, last):
+    hints = dict(max_seqlen_q=1, max_seqlen_k=keys, head_dim=8)
+    assert explain([1] * requests, [keys] + [1] * (requests - 1), "sm_80", **hints) == [
+        "sm80_decode_d64_fp16",
+        *last,
+    ]
+
+
 def test_wgmma_is_the_default_and_follows_its_variable(monkeypatch):
     kernels = ["sm80_decode_d128_fp16", "sm80_prefill_m64_d128_fp16", "sm90a_wgmma_d128_fp16"]
     assert explain([99], [100], "sm_90a", logits_soft_cap=30.0) == kernels

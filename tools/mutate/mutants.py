@@ -25,7 +25,10 @@ SPLIT_D_KERNELS = "generic_d128_bf16,d576_bf16,d512_bf16"
 # The emulated target for a mutant, by the first pattern that its name has. The others run on sm_80.
 _TARGETS = {
     "sm_90a": r"_sm90/|nvidia/wgmma|proxy",
-    "gfx950": r"prefill_cdna/|mfma_stream|gfx950|mask\.h: (larger|is_empty \? 0 : l|ceil_div)|score_mod\.h: \(first",
+    "gfx950": (
+        r"prefill_cdna/|mfma_stream|gfx950|mask\.h: (larger|is_empty \? 0 : l|ceil_div)"
+        r"|score_mod\.h: \(first"
+    ),
     "gfx942": r"accumulator_flush|mla_cdna/|arch/cdna/|register_copy",
 }
 
@@ -162,8 +165,8 @@ _PLANTED = (
     (
         "second read",
         "attention/tile_scheduler.h",
-        "return load_request(request_address<Address>(schedule, index));",
-        "return load_request(request_address<Address>(schedule, index)), read_request<Address>(params, index);",
+        "load_request(request_address<Address>(schedule, index));",
+        "load_request(request_address<Address>(schedule, index)), read_request<Address>(params, index);",
     ),
     (
         "second read",
@@ -191,7 +194,8 @@ class Mutant:
     @property
     def is_split_d(self) -> bool:
         """Whether only the kernels for wide heads, or the generic ones, run this code."""
-        return bool(re.search(r"mla_\w+/|decode/mainloop|wait_for_copy_groups<1>", self.name))
+        wide = r"mla_\w+/|decode/mainloop.h: (isa::barrier|tile % 2)|wait_for_copy_groups<1>"
+        return bool(re.search(wide, self.name))
 
     @property
     def target(self) -> str:

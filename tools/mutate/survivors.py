@@ -9,7 +9,6 @@ _EXTRA_FLUSH = (
     "Without it a row is flushed once more in one batch than in another, with no keys added after that flush "
     "or since the one before. That changes a bit only by a rare double rounding, which no case has hit."
 )
-_EQUAL_HEAD_SIZES = "It is always true in a kernel with D = Dv, as all that a mutant is built for are."
 
 EXPLAINED = {
     "kernels/prefill_sm90/epilogue.h:  && tile_row < work.rows": (
@@ -43,14 +42,9 @@ EXPLAINED = {
     "core/visibility.h: larger(span.begin, hull.begin)": _SKIPS_GAP,
     "core/visibility.h: larger(first, begin)": _SAVES_MMAS,
     "core/visibility.h: smaller(first + count, end)": _SAVES_MMAS,
-    "kernels/prefill/converting_loader.h: slot.in_pool() #2": (
+    "kernels/prefill/loader.h: slot.in_pool()": (
         "Without it a bad page reads the descales of page 0, and its rows are NaN either way."
     ),
-    "kernels/prefill_sm90/loader.h: in_head": (
-        "No registered Hopper kernel dequantizes. The test of a new cache format builds one that does."
-    ),
-    "kernels/prefill/copying_loader.h: atom < Traits::kAtomsK": _EQUAL_HEAD_SIZES,
-    "kernels/prefill/copying_loader.h: atom < Traits::kAtomsV": _EQUAL_HEAD_SIZES,
     "kernels/decode/loader.h: kv_.live.overlaps(key - key % kElems, kElems)": (
         "Without it a wholly dead vector of a page in the pool is loaded, and then cleared like any dead key."
     ),
@@ -60,8 +54,5 @@ EXPLAINED = {
     "attention/tile_scheduler.h: smaller(share, load.keys / schedule_.min_split_keys)": (
         "Without it a short request gets splits too small to be worth it, or empty. That costs only time."
     ),
-    "attention/kv_loader.h: end < tiles.count()": "The last split's cut falls after the last live key.",
-    "kernels/plan.h: smaller(isa::thread_index() * each, requests)": (
-        "The range's end is clamped too, so one that starts past the last request is empty."
-    ),
+    "attention/tile_range.h: end < tiles.count()": "The last split's cut falls after the last live key.",
 }

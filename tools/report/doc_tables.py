@@ -30,17 +30,27 @@ _PIPELINED_KERNELS = (
     "prefill_m256_d64",
     "prefill_m256_d128",
     "prefill_m256_d192_128",
-    "prefill_m128_pipelined_d256",
+    "prefill_m128_d256",
+    "prefill_m256_softcap_d128",
+    "prefill_m128_softcap_d256",
+    "prefill_m256_alibi_d128",
+    "prefill_m128_alibi_d256",
     "prefill_m256_fp8_d128",
+    "prefill_m128_{fp8}_d256",
     "prefill_m256_vectorized_d128",
     "prefill_m256_vectorized_fp8_d128",
 )
 
 
 def _kernel(record: Record, section: str, target: str, name: str, role: str = "") -> dict[str, float]:
-    """The figures of the bf16 form of `name`, which has no prefix."""
+    """The figures of the bf16 form of `name`, which has no prefix. `{fp8}` is the native format."""
+    name = name.format(fp8="fnuz" if target == "gfx942" else "fn")
     prefix = target if target in _AMD else "sm90a" if name.startswith("wgmma") else "sm80"
     return record[section][f"{target} {prefix}_{name}_bf16{role and f', {role}'}"]
+
+
+def _shown(name: str) -> str:
+    return f"`{name.format(fp8='fn*')}`"
 
 
 def _cells(figures: dict[str, float], formats: dict[str, str]) -> list[str]:
@@ -82,17 +92,18 @@ def _rescales(record: Record) -> Rows:
 
 def _amd_prefill(record: Record) -> Rows:
     formats = {"registers": "g", "U": ".2f", "hidden": ".2f", "lead": "g", "late": "g"}
-    rows = [["Target", "Kernel", "Registers", "U", "Hidden", "Lead", "Late"]]
+    formats |= {"clocks outside": ",.0f", "steps a rescale costs": ".2f"}
+    rows = [["Target", "Kernel", "Registers", "U", "Hidden", "Lead", "Late", "Outside", "Rescale"]]
     for target in _AMD:
         for name in _PIPELINED_KERNELS:
             figures = _kernel(record, "compiled", target, name) | _kernel(record, "model", target, name)
-            rows.append([target, f"`{name}`", *_cells(figures, formats)])
+            rows.append([target, _shown(name), *_cells(figures, formats)])
     return rows
 
 
 def _on_amd(record: Record, section: str, column: str, spec: str, names: Sequence[str]) -> Rows:
     return [["Kernel", *_AMD]] + [
-        [f"`{name}`", *(format(_kernel(record, section, target, name)[column], spec) for target in _AMD)]
+        [_shown(name), *(format(_kernel(record, section, target, name)[column], spec) for target in _AMD)]
         for name in names
     ]
 
@@ -119,7 +130,8 @@ def _decode(record: Record) -> Rows:
 def _wgmma(record: Record) -> Rows:
     rows = [["Kernel", "Instructions", "Stalls", "Masked", "Producer's instructions", "Producer's stalls"]]
     counts = {"instructions": "g", "stalls": "g"}
-    for name in ("wgmma_d64", "wgmma_d128", "wgmma_d256"):
+    for size in ("d64", "d128", "d192_128", "d256", "fn_d128", "fn_d256"):
+        name = f"wgmma_{size}"
         consumer = _kernel(record, "nvidia", "sm_90a", name, "consumer")
         producer = _kernel(record, "nvidia", "sm_90a", name, "producer")
         cells = _cells(consumer, counts | {"more if masked": "g"}) + _cells(producer, counts)
@@ -130,19 +142,20 @@ def _wgmma(record: Record) -> Rows:
 def _mma_sync(record: Record) -> Rows:
     rows = [["Kernel", "Instructions per HMMA", "Stalls per HMMA", "Masked"]]
     formats = {"instructions/HMMA": ".1f", "stalls/HMMA": ".1f", "more if masked": "g"}
-    for name in ("prefill_m128_d64", "prefill_m128_d128"):
+    for size in ("d64", "d128", "softcap_d128", "fn_d128"):
+        name = f"prefill_m128_{size}"
         loop, hmmas = _kernel(record, "nvidia", "sm_80", name), _kernel(record, "compiled", "sm_80", name)
         figures = loop | {"instructions/HMMA": loop["instructions"] / hmmas["matrix"]}
         rows.append([f"`sm80_{name}`", *_cells(figures, formats)])
     return rows
 
 
-_OTHER_KERNELS = (
-    "prefill_m128_d128",
-    "prefill_m128_fallback_d128",
-    "fp8_matmul_d128",
-    "mla_d576",
-    "generic_d128",
+_WIDE_HEAD_KERNELS = ("mla_d576", "mla_{fp8}_d576", "prefill_m64_d512", "prefill_m64_{fp8}_d512")
+_OTHER_KERNELS = ("prefill_m64_d128", "prefill_m64_d256", "generic_d128")
+_STREAMING_KERNELS = (
+    *("decode_d128", "decode_sparse_d128", "decode_d256", "decode_d512", "prefill_m64_d128"),
+    *("decode_{fp8}_d128", "decode_sparse_{fp8}_d128", "decode_{fp8}_d256", "decode_{fp8}_d512"),
+    "prefill_m64_{fp8}_d128",
 )
 _MLA_DECODE_KERNELS = ("mla_decode_d576", "mla_decode_fp8_d576")
 
@@ -155,7 +168,9 @@ TABLES: dict[str, Callable[[Record], Rows]] = {
     "mla-in-flight": lambda record: _on_amd(record, "decode", "KiB in flight", "g", _MLA_DECODE_KERNELS),
     "amd-prefill": _amd_prefill,
     "amd-other-kernels": lambda record: _on_amd(record, "model", "U", ".2f", _OTHER_KERNELS),
+    "amd-wide-heads": lambda record: _on_amd(record, "model", "U", ".2f", _WIDE_HEAD_KERNELS),
     "decode": _decode,
+    "intake": lambda record: _on_amd(record, "model", "intake TB/s", ".1f", _STREAMING_KERNELS),
     "wgmma": _wgmma,
     "mma-sync": _mma_sync,
 }

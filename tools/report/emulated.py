@@ -47,7 +47,7 @@ def bank_rows(target: str) -> Iterator[Row]:
     device = emulate(target, count_bank_conflicts=True)
     for head_dim in (64, 128, 256):
         calls = [
-            _counts(device, [40, 1], [70, 70], head_dim=head_dim, layout=layout)
+            _counts(device, [40, 10, 1], [70, 70, 70], head_dim=head_dim, layout=layout)
             for layout in ("nhd", "vectorized")
         ]
         yield f"{target} D = {head_dim}", {"bank conflicts": sum(counts.bank_conflicts for counts in calls)}
@@ -55,6 +55,7 @@ def bank_rows(target: str) -> Iterator[Row]:
     calls = [
         _counts(device, [3, 1], [70, 70], **latent, v_inside_k=True),
         _counts(device, [3], [70], **latent),
-        *(_counts(device, [9], [70], head_dim=size, key_spans=[[0, 69]] * 9) for size in (128, 256)),
+        _counts(device, [9, 1], [70, 70], head_dim=512),
+        *(_counts(device, [9], [70], head_dim=size, batch_invariant=True) for size in (128, 256)),
     ]
     yield f"{target} split-D", {"bank conflicts": sum(counts.bank_conflicts for counts in calls)}

@@ -1,15 +1,20 @@
-"""How often a warp rescales its output on the benchmark's inputs, by the rule of softmax.h.
+"""How often a warp rescales its output, by the rule of softmax.h.
 
-That is worked out from the scores, for AMD's steps of 32 packed rows and 32 keys, on one KV head.
+That is worked out from the scores, for AMD's steps of 32 packed rows and 32 keys. The report counts the
+benchmark's inputs, and this command counts saved cases, such as those that FMHA_CAPTURE writes.
 """
 
+import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fmha.bench.workloads import Shape, parse_requests
+from fmha.testing import load_case, tiling
+from tools.report.tables import print_table
 
 _STEP = 32
 _WORKLOADS = ("prefill", "chunk", "ragged", "prefill-4k")
@@ -43,13 +48,41 @@ def _logits(q_len: int, kv_len: int) -> Tensor:
     return logits.masked_fill_(torch.arange(kv_len) > positions[:, None], -math.inf)
 
 
+def _saved_logits(path: Path) -> Iterator[Tensor]:
+    """For each request and KV head."""
+    batch = load_case(path).batch
+    for request in tiling.requests(
+        tiling.as_the_op_takes(dict(zip(tiling.INPUTS, batch.args, strict=True), **batch.options))
+    ):
+        blocks = []
+        for block in request.blocks():
+            scores = block.q.new_full((*block.out_shape[:3], request.kv_len), -math.inf)
+            if tiles := [tile.scores(tiling.exact) for tile in block.tiles()]:
+                scores[..., block.keys] = torch.cat(tiles, -1) * math.log2(math.e)
+            blocks.append(scores.transpose(1, 2).flatten(1, 2).float())
+        if blocks and request.kv_len:
+            yield from torch.cat(blocks, 1)
+
+
+def shares(all_logits: Iterable[Tensor]) -> dict[str, float]:
+    counts = torch.tensor([[count_steps(logits, each) for each in _THRESHOLDS] for logits in all_logits])
+    return {
+        f"% of steps at threshold {threshold}": round(100 * rescaled / max(seen, 1), 1)
+        for threshold, (rescaled, seen) in zip(_THRESHOLDS, counts.sum(0).tolist(), strict=True)
+    }
+
+
 def rows() -> Iterator[tuple[str, dict[str, float]]]:
     for name in _WORKLOADS:
-        requests = [_logits(*request) for request in dict.fromkeys(parse_requests(name, on_gpu=False))]
-        row = {}
-        for threshold in _THRESHOLDS:
-            rescaled, seen = map(
-                sum, zip(*(count_steps(logits, threshold) for logits in requests), strict=True)
-            )
-            row[f"% of steps at threshold {threshold}"] = round(100 * rescaled / seen, 1)
-        yield name, row
+        yield name, shares(_logits(*each) for each in dict.fromkeys(parse_requests(name, on_gpu=False)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.report.rescales", description=__doc__)
+    parser.add_argument("cases", nargs="+", type=Path, metavar="CASE")
+    cases = parser.parse_args().cases
+    print_table("rescales", {path.name: shares(_saved_logits(path)) for path in cases})
+
+
+if __name__ == "__main__":
+    main()

@@ -102,7 +102,7 @@ def batch_prefill(
             With 1, a request's bits do not depend on the rest of the batch.
         batch_invariant: Gives a row the same bits in any batch, and whether it comes in a whole prefill, a
             chunk or a decode. It may be slower, and never splits.
-        fp8_matmul: With FP8 q and an FP8 cache, lets a GPU round probabilities to FP8 and multiply in FP8.
+        fp8_matmul: With FP8 q and an FP8 cache, permits products in FP8. No kernel uses the permission.
         attention_chunk: Chunked attention: if c > 0, a row sees only its own aligned run of c positions,
             and the sink tokens.
         key_spans: `[T, 2]`, the first and last of the keys that a row sees whatever its window and chunk

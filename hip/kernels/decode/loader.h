@@ -85,8 +85,9 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
       }
       return pages;
     } else {
-      // ROCm 7.0 has no scalar registers left for the page table's fields.
-      constexpr bool kReloads = Arch::kResultsInAgprs;
+      // ROCm 7.0 has no scalar registers left for the page table's fields, nor has 7.2 at D = 256.
+      constexpr bool kReloads =
+          Arch::kResultsInAgprs || (Arch::kHasScalarRegisters && Traits::kHeadDim > 128);
       return kv_.template look_up<Lanes>(kReloads ? isa::reloaded(kv_.params) : kv_.params, first_index);
     }
   }

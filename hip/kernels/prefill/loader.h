@@ -42,9 +42,11 @@ struct ThreadsByKey {
   static constexpr bool kIsQuantized = Traits::CacheFormat::kIsQuantized;
 
   // In a small register file, kernels that dequantize or have 16 rows a warp have no room to keep what
-  // follows from this. The others have no instructions to spare.
+  // follows from this. Nor has ROCm 7.0 where it dequantizes. The others have no instructions to spare.
   static FMHA_DEVICE uint32_t thread() {
-    constexpr bool kIsOpaque = !Traits::Arch::kHasLargeRegisterFile && (Traits::kWarpM == 16 || kIsQuantized);
+    constexpr bool kIsOpaque = Traits::Arch::kHasLargeRegisterFile
+                                   ? Traits::Arch::kResultsInAgprs && kIsQuantized
+                                   : Traits::kWarpM == 16 || kIsQuantized;
     return uint32_t(kIsOpaque ? isa::opaque(isa::thread_index()) : isa::thread_index()) %
            Traits::kLoaderThreads;
   }

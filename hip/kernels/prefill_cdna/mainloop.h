@@ -36,9 +36,10 @@ class PipelinedLoop {
     const TileRange range = tile_range<Traits>(params, work, Traits::kStepN, smem);  // of steps
     typename Mma::Output output;
     Softmax<Traits> softmax;
-    // ROCm 7.0 would hold these zeros through the loop, if both cases ended in the same code.
+    // The compilers would put a single branch after the loop, and hold all that it needs until then.
     if (range.begin == range.end)
-      return write_results(Warp<Traits>(params, work), arguments.schedule, softmax, output);
+      write_results(Warp<Traits>(params, work), arguments.schedule, softmax, output);
+    if (isa::in_scalar_register(range.end - range.begin) == 0) return;
     // The block starts with two round trips to memory, so all else is set up during the first.
     Loader loader({params, work, range, max_page_table_idx}, range);
     const Warp<Traits> warp(params, work);

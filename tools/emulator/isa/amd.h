@@ -30,8 +30,9 @@ template <class T>
 T in_accumulator(T value) {
   return value;
 }
-inline float in_scalar_register(float value, Site site = Site::here()) {
-  return bit_cast<float>(uniform(bit_cast<int>(value), site));
+template <class T>
+T in_scalar_register(T value, Site site = Site::here()) {
+  return bit_cast<T>(uniform(bit_cast<int>(value), site));
 }
 inline void keep_order() {}
 template <class T>

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import networkx
 
+from tools.amd_code.operands import written
 from tools.control_flow import Block, control_flow
 from tools.machine_code import Instruction
 from tools.report.main_loop import loop_through, usual_loop
 from tools.report.model.operations import Operation, operation_of
 
 _STAGING = r"s_barrier|ds_write_b128|(global|buffer)_load\w*dwordx[24]"
+_SCORES_OF_A_LANE = 16  # in a step; a soft cap multiplies those, and a rescale at least twice as many
 
 
 class _Worth(NamedTuple):
@@ -81,6 +83,37 @@ def typical_round(instructions: list[Instruction], target: str) -> list[Operatio
     """
     graph, blocks = control_flow(instructions)
     return operations_of([blocks[start] for start in typical_path(graph, blocks)], instructions, target)
+
+
+def round_with_rescale(instructions: list[Instruction], target: str) -> list[Operation]:
+    """The typical round, with the shortest detour by which one step rescales the output; or nothing."""
+    graph, blocks = control_flow(instructions)
+    path = typical_path(graph, blocks)
+    results = {
+        name for start in path for each in blocks[start] if "mfma" in each.opcode for name in written(each)
+    }
+
+    def products(start: int) -> int:
+        code = (each for each in blocks[start] if re.match("v_(pk_)?mul_f32|v_accvgpr_write", each.opcode))
+        return len(results & {name for each in code for name in written(each)})
+
+    def detour(before: int, after: int) -> list[int]:
+        aside = graph.subgraph(graph.nodes - set(path) | {before, after}).copy()
+        aside.remove_edges_from(list(aside.out_edges(after)))
+        between = networkx.descendants(aside, before) & networkx.ancestors(aside, after)
+        if not between or products(rescale := max(between, key=products)) <= _SCORES_OF_A_LANE:
+            return []
+        there, back = (networkx.dijkstra_path(aside, *leg) for leg in ((before, rescale), (rescale, after)))
+        return there[1:] + back[1:-1]
+
+    # An accumulator flush multiplies them too, but by a much longer way.
+    rounds = (
+        path[: index + 1] + extra + path[index + 1 :]
+        for index, edge in enumerate(pairwise(path + path[:1]))
+        if (extra := detour(*edge))
+    )
+    every = (operations_of([blocks[start] for start in each], instructions, target) for each in rounds)
+    return min(every, key=len, default=[])
 
 
 def operations_of(path: list[Block], instructions: list[Instruction], target: str) -> list[Operation]:
