@@ -35,7 +35,7 @@ class ScoreMod {
     // An inlined ALiBi has its distances in 32 bits.
     const int64_t first = work.request.first_position;
     has_extreme_positions_ = Traits::kInlinesAlibi && (first < 0 || first + work.request.q_len > INT32_MAX);
-    if constexpr (Warp<Traits>::kSavesScalarRegisters) {
+    if constexpr (Warp<Traits>::kSavesRegisters) {
       const Options own = options();
       packed_options_ =
           isa::uniform(own.changes_scores | own.key_descales << 1 | own.soft_cap << 2 | own.alibi << 3);
@@ -119,9 +119,9 @@ class ScoreMod {
     return {changes_scores(), has_key_descales(), has_soft_cap(), has_alibi()};
   }
 
-  // AMD's compilers would hold each of the four through the main loop, in two scalar registers.
+  // The compilers would hold each of the four through the main loop, on AMD in two scalar registers.
   FMHA_DEVICE Options unpacked_options() const {
-    if constexpr (Warp<Traits>::kSavesScalarRegisters) {
+    if constexpr (Warp<Traits>::kSavesRegisters) {
       const int bits = isa::uniform(isa::opaque(packed_options_));
       return {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8)};
     } else {

@@ -8,11 +8,14 @@ namespace fmha {
 template <class Traits>
 class Warp {
  public:
-  // The loops that interleave their MMAs have enough of them, and nothing to hide a longer prologue behind.
-  // The exception is a vectorized cache under ROCm 7.0.
-  static constexpr bool kSavesScalarRegisters =
-      Traits::Arch::kHasScalarRegisters &&
-      (!Traits::kInterleavesMmas || (Traits::Arch::kResultsInAgprs && Traits::kTakesVectorizedCache));
+  // Whether what only the edges need is packed into fewer registers, which makes the prologue longer. On AMD,
+  // the loops that interleave their MMAs do not need it, except for a vectorized cache under ROCm 7.0. On
+  // NVIDIA, dequantizing beside an output of 128 registers needs it.
+  static constexpr bool kSavesRegisters =
+      Traits::Arch::kHasScalarRegisters
+          ? !Traits::kInterleavesMmas || (Traits::Arch::kResultsInAgprs && Traits::kTakesVectorizedCache)
+          : Traits::CacheFormat::kIsQuantized && !Traits::kUsesWgmma &&
+                Traits::kWarpM * Traits::kWarpHeadDimV >= 4096;
 
   const PrefillParams& params;
   uint32_t lane, first_row;
@@ -37,7 +40,7 @@ class Warp {
     }
 
     park(work, 0);
-    if constexpr (kSavesScalarRegisters) park(seen_by_all, kWorkWords);
+    if constexpr (kSavesRegisters) park(seen_by_all, kWorkWords);
   }
 
   // The work item is needed only at edges and at the end. Through the main loop it waits in a single
@@ -46,7 +49,7 @@ class Warp {
 
   // `seen_by_all`, for code that runs only at edges. It may wait in that register too.
   FMHA_DEVICE VisibleKeys seen_by_all_at_edge() const {
-    return kSavesScalarRegisters ? parked<VisibleKeys>(kWorkWords) : seen_by_all;
+    return kSavesRegisters ? parked<VisibleKeys>(kWorkWords) : seen_by_all;
   }
 
   // `row` is one of the lane's. Opaque, so that it is computed at each use and holds no register in between.

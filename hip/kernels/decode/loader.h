@@ -97,18 +97,22 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
     // Reloaded, since two caches' strides overflow the scalar registers.
     const PrefillParams& params = isa::reloaded(kv_.params);
     const PagedCache& cache = params.cache;
+    KvSource kv = kv_;
+    // Or ptxas would hold the head's address in each cache through the loop, and spill.
+    if constexpr (!Arch::kHasScalarRegisters && Warp<Traits>::kSavesRegisters)
+      kv.kv_head = isa::uniform(kv.kv_head);
     FMHA_UNROLL
     for (int pass = 0; pass < Lanes::kKeys; ++pass) {
       const uint32_t key = pages.key(pass);
       const KvSlot slot = pages.slot(params, pass);
       const bool is_live = Traits::kTakesKeyLists ? key != kNoKey : kv_.live.contains(key);
       met_bad_page_ |= slot.is_fault(is_live);
-      k_rows_[pass] = or_zeros(kv_.row(slot, cache.k, is_live));
+      k_rows_[pass] = or_zeros(kv.row(slot, cache.k, is_live));
       // A vector of keys lies in one page, and is loaded if any of them is live.
       v_rows_[pass] =
-          or_zeros(kVectorized ? kv_.row(slot, cache.v, kv_.live.overlaps(key - key % kElems, kElems),
-                                         Traits::CacheFormat::kVecShift)
-                               : kv_.row(slot, cache.v, is_live));
+          or_zeros(kVectorized ? kv.row(slot, cache.v, kv_.live.overlaps(key - key % kElems, kElems),
+                                        Traits::CacheFormat::kVecShift)
+                               : kv.row(slot, cache.v, is_live));
       own.is_live[pass] = is_live;
       if constexpr (Traits::kTakesSlotDescales) {
         own.k_descale[pass] = load_descale(cache.k_descale, slot, is_live);

@@ -35,13 +35,12 @@ struct DecodeLoop {
       const BlockTotals<Traits> totals(warp, smem);
       stream(kv, work, warp, range, smem, [&](auto add_step, const Loader& loader) {
         for (uint32_t tile = range.begin; tile < range.end;) {
-          const uint32_t segment_end = smaller(tile + kSegmentTiles, range.end);
           Output output;
           Softmax<Traits> softmax;
           FMHA_NO_UNROLL
           do {
             add_step(tile, softmax, output);
-          } while (++tile < segment_end);
+          } while ((range.end - ++tile) % kSegmentTiles != 0);  // counted from the end, to save a register
           totals.add(softmax, output, loader.met_bad_page());
         }
       });

@@ -44,7 +44,7 @@ struct DoubleBufferedLoop {
       start_loading(loader, look_up(range.begin), stage_of(range.begin));
       auto next_pages = look_up(range.begin + 1);
       load_queries(queries, warp, work);
-      loader.finish(stage_of(range.begin));
+      if constexpr (!kSpeculates) loader.finish(stage_of(range.begin));
       AccumulatorFlush<Traits> flush(arguments, warp, softmax, output);
 
       if constexpr (!kSpeculates) {
@@ -92,6 +92,9 @@ struct DoubleBufferedLoop {
             range.tiles.count_before(ceil_div<uint32_t>(warp.seen_by_any.end, Traits::kBlockN));
         const uint32_t seen_end = clamped(seen_tiles, range.begin, range.end);
         flush.for_each_tile(range.begin, seen_end, [&](uint32_t tile) {
+          // Beside P.V, dequantizing would make ptxas read all of V at once, for which there are no
+          // registers.
+          loader.finish(stage_of(tile));
           Mma::wait_at_named_barrier();  // other warps may come to it from the loop below
           const uint32_t first_key = range.tiles.first_key(tile);
           Scores scores = Mma::gemm_qk(queries, stage_of(tile), warp.lane, [&] { prefetch(tile); });
@@ -112,16 +115,16 @@ struct DoubleBufferedLoop {
             }
           }
           Mma::gemm_pv(output, speculation.probabilities(), stage_of(tile) + Traits::kSmemOffsetV, warp.lane);
-          loader.finish(stage_of(tile + 1));
         });
         // Only later warps' rows see the remaining tiles.
         next_pages = look_up(seen_end + 1);  // again, so that the last flush could use those registers
         FMHA_NO_UNROLL
         for (uint32_t tile = seen_end; tile < range.end; ++tile) {
+          loader.finish(stage_of(tile));
           Mma::wait_at_named_barrier();
           prefetch(tile);
-          loader.finish(stage_of(tile + 1));
         }
+        loader.finish(stage_of(range.end));
       }
       flush.finish();
       inlined.finish(softmax);
