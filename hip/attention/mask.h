@@ -93,6 +93,23 @@ class Mask {
     }
   }
 
+  // All that a warp needs if it has neither spans nor a custom mask. A step seldom lies at more than one
+  // edge, and each edge costs a comparison and a selection per score.
+  FMHA_DEVICE void apply_window(Scores& scores, uint32_t first_key) const {
+    if (first_key + kStepN > warp_.seen_by_all_at_edge().end) {
+      hide(scores, first_key, [](int key, Edges edges) { return key >= edges.end; });
+    }
+    // An empty range does not tell where the last row's window begins.
+    const VisibleKeys all = warp_.seen_by_all_at_edge();
+    if (first_key >= all.begin && all.begin < all.end) return;
+    if (isa::reloaded(params_).window.sink_tokens == 0) {
+      hide(scores, first_key, [](int key, Edges edges) { return key < edges.begin; });
+    } else {
+      hide(scores, first_key,
+           [](int key, Edges edges) { return (key < edges.begin) & (key >= edges.sink_end); });
+    }
+  }
+
   // For a step whose keys may be any. `keys[column]` gives them.
   template <class Keys>
   FMHA_DEVICE void apply(Scores& scores, const WorkItem& work, const Keys& keys) const {
@@ -171,25 +188,9 @@ class Mask {
     }
   }
 
-  // A step seldom lies at more than one edge, and each edge costs a comparison and a selection per score.
-  FMHA_DEVICE void apply_window(Scores& scores, uint32_t first_key) const {
-    if (first_key + kStepN > warp_.seen_by_all_at_edge().end) {
-      hide(scores, first_key, [](int key, Edges edges) { return key >= edges.end; });
-    }
-    // An empty range does not tell where the last row's window begins.
-    const VisibleKeys all = warp_.seen_by_all_at_edge();
-    if (first_key >= all.begin && all.begin < all.end) return;
-    if (isa::reloaded(params_).window.sink_tokens == 0) {
-      hide(scores, first_key, [](int key, Edges edges) { return key < edges.begin; });
-    } else {
-      hide(scores, first_key,
-           [](int key, Edges edges) { return (key < edges.begin) & (key >= edges.sink_end); });
-    }
-  }
-
   template <class IsHidden>
   FMHA_DEVICE void hide(Scores& scores, uint32_t first_key, IsHidden is_hidden) const {
-    const WorkItem work = warp_.work();
+    const WorkItem work = warp_.rows_of_work();
     const uint32_t own = ConsecutiveKeys<Traits>(first_key, warp_.lane).first();
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {

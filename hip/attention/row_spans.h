@@ -51,12 +51,14 @@ class RowSpans {
     seen_by_all = uniform_words(adjoins ? seen_by_all.reaching(common) : seen_by_all);
   }
 
+  FMHA_DEVICE bool exist_in_this_lane() const {
+    // Opaque, or the comparison would hold two scalar registers through the loop.
+    return Traits::kTakesKeySpans && isa::opaque(int(kFitsOneRegister ? kept_.begin : kept_.end)) != 0;
+  }
+
   // All lanes must call these two together.
 
-  FMHA_DEVICE bool exist() const {
-    return Traits::kTakesKeySpans &&
-           isa::any(isa::opaque(int(kFitsOneRegister ? kept_.begin : kept_.end)) != 0);
-  }
+  FMHA_DEVICE bool exist() const { return Traits::kTakesKeySpans && isa::any(exist_in_this_lane()); }
 
   // `row` counts from the warp's first. The span may be empty if it adds nothing to the row's window.
   FMHA_DEVICE KeyRange of_row(int row) const {

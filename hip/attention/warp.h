@@ -1,6 +1,8 @@
 // Which rows of a work item a warp computes, and small helpers for its fragments.
 #pragma once
 
+#include <cstddef>
+
 #include "attention/row_spans.h"
 
 namespace fmha {
@@ -46,6 +48,16 @@ class Warp {
   // The work item is needed only at edges and at the end. Through the main loop it waits in a single
   // register, a word in each lane, so all lanes must ask for it together.
   FMHA_DEVICE WorkItem work() const { return parked<WorkItem>(0); }
+
+  // Only the fields that place its rows among the keys. On NVIDIA, even an unused word costs a branch.
+  FMHA_DEVICE WorkItem rows_of_work() const {
+    WorkItem work{};
+    work.request.kv_len = parked<uint32_t>(offsetof(WorkItem, request.kv_len) / 4);
+    work.request.first_position = parked<int64_t>(offsetof(WorkItem, request.first_position) / 4);
+    work.first_row = parked<uint32_t>(offsetof(WorkItem, first_row) / 4);
+    work.rows = parked<uint32_t>(offsetof(WorkItem, rows) / 4);
+    return work;
+  }
 
   // `seen_by_all`, for code that runs only at edges. It may wait in that register too.
   FMHA_DEVICE VisibleKeys seen_by_all_at_edge() const {

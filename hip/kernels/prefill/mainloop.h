@@ -83,7 +83,7 @@ struct DoubleBufferedLoop {
         // The same, for long prefills on mma.sync. A warp issues an MMA every eighth clock, and ptxas fills
         // the clocks in between only from the same basic block. So a usual tile is two blocks: Q.K with the
         // next tile's loads, and P.V with the exponentials. One branch between them takes all that is rare.
-        static_assert(Traits::kBlockN == Traits::kStepN);
+        static_assert(Traits::kBlockN == Traits::kStepN && !Traits::kTakesCustomMask);
         const auto prefetch = [&](uint32_t tile) {
           start_loading(loader, next_pages, stage_of(tile + 1));
           next_pages = look_up(tile + 2);
@@ -106,12 +106,12 @@ struct DoubleBufferedLoop {
           SpeculativeSoftmax<Traits> speculation(scores, softmax, scale);
           const bool holds = speculation.holds();
           if (FMHA_RARELY(isa::any(!(unmasked.contains(first_key) & holds)))) {
-            if (isa::any(!holds) | score_mod.changes_scores()) {
+            if (isa::any(!holds | score_mod.changes_scores() | warp.spans.exist_in_this_lane())) {
               score_mod.apply(scores, first_key);
               mask.apply(scores, first_key);
               speculation.redo(scores, output, warp.lane);
             } else {
-              mask.apply(speculation.exponents(), first_key);
+              mask.apply_window(speculation.exponents(), first_key);
             }
           }
           Mma::gemm_pv(output, speculation.probabilities(), stage_of(tile) + Traits::kSmemOffsetV, warp.lane);
