@@ -7,7 +7,8 @@ from tools.report.__main__ import regressions
 from tools.report.model.compute_unit import Occupancy, simulate
 from tools.report.model.measures import hidden, late, lead
 from tools.report.model.operations import Kind, operation_of
-from tools.report.model.typical_round import typical_round
+from tools.report.model.outside_loop import outside_the_loop
+from tools.report.model.typical_round import round_with_rescale, typical_round
 
 MFMA = "v_mfma_f32_32x32x8_bf16;"  # eight slots
 ADD, EXP, PACKED = "v_add_f32;", "v_exp_f32;", "v_pk_mul_f32;"
@@ -130,6 +131,32 @@ def test_a_round_passes_by_a_branch_that_stores():
 
 def test_a_loop_that_loads_nothing_is_no_main_loop():
     assert typical_round(listing(f"{KEYS} again: {MFMA} s_cbranch_scc1 again; s_endpgm"), "gfx942") == []
+
+
+def test_a_rescale_is_the_detour_that_multiplies_the_output():
+    def products(first, count):
+        return "".join(f"v_mul_f32 v{n}, v{n}, v99;" for n in range(first, first + count))
+
+    gemms = "v_mfma_f32_32x32x8_bf16 v[0:15], v90, v91, 0; v_mfma_f32_32x32x8_bf16 v[16:31], v90, v91, 0;"
+    kernel = f"""s_nop 0; again: {KEYS} {gemms} s_cbranch_vccz plain; s_cbranch_scc0 uncapped;
+        {products(0, 16)} uncapped: s_cbranch_scc0 plain; RESCALE plain: s_cbranch_scc1 again; s_endpgm"""
+    found = round_with_rescale(listing(kernel.replace("RESCALE", products(0, 32))), "gfx942")
+    assert sum(each.kind is Kind.VECTOR for each in found) == 32
+    assert round_with_rescale(listing(kernel.replace("RESCALE", products(40, 32))), "gfx942") == []
+
+
+def test_the_path_outside_the_loop_follows_flags_and_reaches_the_stores():
+    kernel = f"""s_mov_b64 s[0:1], -1; s_cbranch_scc0 tested; {EXP} {EXP} {EXP} s_mov_b64 s[0:1], 0;
+        tested: s_and_b64 vcc, exec, s[0:1]; s_cbranch_vccz again; {ADD} {ADD}
+        again: {KEYS} {MFMA} s_cbranch_scc1 again;
+        s_cbranch_scc0 end; global_store_dwordx2; end: s_endpgm"""
+    kinds = [each.kind for each in outside_the_loop(listing(kernel), "gfx942")]
+    assert [kinds.count(kind) for kind in (Kind.VECTOR, Kind.SLOW_VECTOR, Kind.MFMA, Kind.GLOBAL)] == [
+        2,
+        0,
+        0,
+        1,
+    ]
 
 
 def test_the_report_knows_which_way_is_worse():

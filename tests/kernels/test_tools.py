@@ -1,11 +1,13 @@
 """The checks on compiled code can fail, and a GPU that the build does not cover is named."""
 
+import math
 import subprocess
 
 import pytest
 import torch
 
 from fmha.code_objects import Kernel
+from fmha.testing import save_case
 from tools.cross_compile import problems_of
 from tools.emulator.build import run_compiler
 from tools.machine_code import CompiledKernel, Instruction
@@ -67,6 +69,16 @@ def test_rescales_are_counted_by_warp_and_step():
     logits[5] = torch.arange(7 * 32) // 32 * 3
     assert rescales.count_steps(logits, threshold=0) == (6, 12)
     assert rescales.count_steps(logits, threshold=8) == (2, 12)
+
+
+def test_rescales_are_counted_in_a_saved_case(tmp_path):
+    """Of two KV heads, one has scores that rise by 3 in base 2 with each of seven steps."""
+    k = torch.zeros(1, 7 * 32, 2, 8)
+    k[0, :, 0, 0] = torch.arange(7 * 32) // 32 * 3
+    indices = torch.tensor([0, 1]), torch.tensor([[0]])
+    options = dict(seqlens_k=torch.tensor([7 * 32]), softmax_scale=math.log(2))
+    save_case(tmp_path / "case", torch.ones(1, 2, 8), k, k, *indices, **options)
+    assert list(rescales.shares(rescales.saved_logits(tmp_path / "case")).values()) == [50, 16.7]
 
 
 def test_only_worse_counts_fail_the_report():

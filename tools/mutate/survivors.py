@@ -54,5 +54,4 @@ EXPLAINED = {
     "attention/tile_scheduler.h: smaller(share, load.keys / schedule_.min_split_keys)": (
         "Without it a short request gets splits too small to be worth it, or empty. That costs only time."
     ),
-    "attention/tile_range.h: end < tiles.count()": "The last split's cut falls after the last live key.",
 }

@@ -48,7 +48,7 @@ def _logits(q_len: int, kv_len: int) -> Tensor:
     return logits.masked_fill_(torch.arange(kv_len) > positions[:, None], -math.inf)
 
 
-def _saved_logits(path: Path) -> Iterator[Tensor]:
+def saved_logits(path: Path) -> Iterator[Tensor]:
     """For each request and KV head."""
     batch = load_case(path).batch
     for request in tiling.requests(
@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.report.rescales", description=__doc__)
     parser.add_argument("cases", nargs="+", type=Path, metavar="CASE")
     cases = parser.parse_args().cases
-    print_table("rescales", {path.name: shares(_saved_logits(path)) for path in cases})
+    print_table("rescales", {path.name: shares(saved_logits(path)) for path in cases})
 
 
 if __name__ == "__main__":
