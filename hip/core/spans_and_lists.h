@@ -21,7 +21,8 @@ FMHA_DEVICE KeyRange read_span(const PrefillParams& params, const Request& reque
 constexpr uint32_t kNoKey = UINT32_MAX;
 
 // A token's list for one KV head, with its blocks spelled out: each index has a key or `kNoKey`.
-template <class Address>
+// A GPU's loop loads the fields of `View` again each time, unless that is a copy.
+template <class Address, class View = const KeyListsView&>
 class KeyList {
  public:
   FMHA_DEVICE KeyList(const PrefillParams& params, const Request& request, int token, int kv_head)
@@ -36,22 +37,24 @@ class KeyList {
 
   // `index` may lie past the list's end, as a prefetch's does.
   FMHA_DEVICE uint32_t key_at(uint32_t index) const {
-    return index < lists_.entries * block_size_ ? key_at(index, load_entry(index)) : kNoKey;
+    return index < lists_.entries * block_size_ ? key_at(index, load_entry(entry_address(index))) : kNoKey;
   }
 
-  // The two halves of that, for a GPU, which loads entries ahead. The list must not be empty.
-  FMHA_DEVICE RawIndex load_entry(uint32_t index) const {
-    const IndexView& blocks = lists_.blocks;
+  // The parts of that, for a GPU, which loads entries ahead. The list must not be empty.
+  FMHA_DEVICE Address entry_address(uint32_t index) const {
     const uint32_t entry = smaller(entry_of(index), lists_.entries - 1);
-    return blocks.load_raw(Address(blocks.data) + (offset_ + entry * blocks.stride));
+    return Address(lists_.blocks.data) + offset_ + entry * lists_.blocks.stride;
   }
 
+  FMHA_DEVICE RawIndex load_entry(Address address) const { return lists_.blocks.load_raw(address); }
+
+  // `index` lies within the list.
   FMHA_DEVICE uint32_t key_at(uint32_t index, RawIndex entry) const {
     const uint64_t block = lists_.blocks.value(entry);
-    // Unsigned, since a block that names no key may overflow this.
-    const uint64_t key = block * block_size_ + (index - entry_of(index) * block_size_);
-    const bool names_key = (index < lists_.entries * block_size_) & (block < kv_len_) & (key < kv_len_);
-    return names_key ? uint32_t(key) : kNoKey;
+    const uint32_t key = block < kv_len_ ? uint32_t(block) : kNoKey;
+    if (!FMHA_RARELY(block_size_ != 1)) return key;
+    const uint64_t within_block = uint64_t{key} * block_size_ + index % block_size_;
+    return within_block < kv_len_ ? uint32_t(within_block) : kNoKey;
   }
 
  private:
@@ -63,10 +66,10 @@ class KeyList {
   }
 
   FMHA_INLINE uint32_t entry_of(uint32_t index) const {
-    return block_size_ == 1 ? index : index / block_size_;
+    return FMHA_RARELY(block_size_ != 1) ? index / block_size_ : index;
   }
 
-  const KeyListsView& lists_;
+  View lists_;
   int64_t offset_;
   uint32_t kv_len_, block_size_;
 };

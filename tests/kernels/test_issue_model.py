@@ -8,7 +8,7 @@ from tools.report.model.compute_unit import Occupancy, simulate
 from tools.report.model.measures import hidden, late, lead
 from tools.report.model.operations import Kind, operation_of
 from tools.report.model.outside_loop import outside_the_loop
-from tools.report.model.typical_round import round_with_rescale, typical_round
+from tools.report.model.typical_round import round_with_list, round_with_rescale, typical_round
 
 MFMA = "v_mfma_f32_32x32x8_bf16;"  # eight slots
 ADD, EXP, PACKED = "v_add_f32;", "v_exp_f32;", "v_pk_mul_f32;"
@@ -143,6 +143,15 @@ def test_a_rescale_is_the_detour_that_multiplies_the_output():
     found = round_with_rescale(listing(kernel.replace("RESCALE", products(0, 32))), "gfx942")
     assert sum(each.kind is Kind.VECTOR for each in found) == 32
     assert round_with_rescale(listing(kernel.replace("RESCALE", products(40, 32))), "gfx942") == []
+
+
+def test_a_list_is_the_detour_that_addresses_a_narrow_load():
+    kernel = f"""s_nop 0; again: global_load_dwordx4 v[0:3], v[8:9]; {MFMA} s_cbranch_vccz dense; {ADD}
+        s_cbranch_scc0 single; {EXP} single: v_lshl_add_u64 ADDRESS, v[6:7], 0, v[6:7];
+        dense: global_load_dword v20, v[4:5]; s_cbranch_scc1 again; s_endpgm"""
+    kinds = [each.kind for each in round_with_list(listing(kernel.replace("ADDRESS", "v[4:5]")), "gfx942")]
+    assert (kinds.count(Kind.VECTOR), kinds.count(Kind.SLOW_VECTOR)) == (2, 0)
+    assert round_with_list(listing(kernel.replace("ADDRESS", "v[10:11]")), "gfx942") == []
 
 
 def test_the_path_outside_the_loop_follows_flags_and_reaches_the_stores():

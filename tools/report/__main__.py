@@ -18,7 +18,16 @@ from tools.report.tables import Table, print_table
 
 RECORD = Path(__file__).with_name("recorded.json")
 _OPTIONAL_TARGETS = ("sm_89", "sm_100f", "sm_120")
-_MORE_IS_BETTER = ("waves", "useful %", "U", "hidden", "lead", "intake TB/s", "KiB in flight")
+_MORE_IS_BETTER = (
+    "waves",
+    "useful %",
+    "U",
+    "U with a list",
+    "hidden",
+    "lead",
+    "intake TB/s",
+    "KiB in flight",
+)
 
 
 @cache

@@ -169,6 +169,9 @@ TABLES: dict[str, Callable[[Record], Rows]] = {
     "amd-prefill": _amd_prefill,
     "amd-other-kernels": lambda record: _on_amd(record, "model", "U", ".2f", _OTHER_KERNELS),
     "amd-wide-heads": lambda record: _on_amd(record, "model", "U", ".2f", _WIDE_HEAD_KERNELS),
+    "amd-listed-keys": lambda record: _on_amd(
+        record, "model", "U with a list", ".2f", _WIDE_HEAD_KERNELS[:2]
+    ),
     "decode": _decode,
     "intake": lambda record: _on_amd(record, "model", "intake TB/s", ".1f", _STREAMING_KERNELS),
     "wgmma": _wgmma,

@@ -7,7 +7,7 @@ from tools.machine_code import CompiledKernel
 from tools.report.model.compute_unit import Occupancy, clocks_of, simulate
 from tools.report.model.operations import CLOCKS_PER_SLOT, Kind, Operation
 from tools.report.model.outside_loop import outside_the_loop
-from tools.report.model.typical_round import round_with_rescale, typical_round
+from tools.report.model.typical_round import round_with_list, round_with_rescale, typical_round
 
 # Of global memory, in clocks.
 _PREFILL_LATENCY, _DECODE_LATENCY = 2000, 800
@@ -86,6 +86,10 @@ def rows_of(kernel: CompiledKernel) -> Iterator[tuple[str, dict[str, float]]]:
         if rescaling := round_with_rescale(kernel.instructions, target):
             slowed = simulate(rescaling, target, occupancy, _PREFILL_LATENCY).matrix_use
             row["steps a rescale costs"] = (use / slowed - 1) * config.block_n / config.step_n
+    if config.family == "mla_cdna" and config.head_dim > config.head_dim_v:
+        if not (listed := round_with_list(kernel.instructions, target)):
+            raise SystemExit(f"{kernel.name} has no path that reads a list of keys")
+        row["U with a list"] = simulate(listed, target, occupancy, _PREFILL_LATENCY).matrix_use
     if config.min_rows == 1 or not row:
         intake = simulate(loop, target, occupancy, _DECODE_LATENCY).bytes_per_clock
         row["intake TB/s"] = round(intake * _DEVICE_TERACLOCKS[target], 1)

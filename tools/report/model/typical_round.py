@@ -1,12 +1,13 @@
 """Finds the path that a typical tile takes once round a kernel's main loop."""
 
 import re
-from itertools import pairwise
+from collections.abc import Callable, Iterable
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import networkx
 
-from tools.amd_code.operands import written
+from tools.amd_code.operands import operand, written
 from tools.control_flow import Block, control_flow
 from tools.machine_code import Instruction
 from tools.report.main_loop import loop_through, usual_loop
@@ -41,6 +42,12 @@ def _rounds(graph: networkx.DiGraph, blocks: dict[int, Block]) -> list[list[int]
     mfmas = {start for start in order if worth[start].mfmas}
     # The accumulator flush has wide loads too, which would pass for staging.
     graph = graph.subgraph(set(order) - (loop_through(graph, mfmas) - usual_loop(graph, blocks, mfmas)))
+    # A decode's flush has wide stores, but in a loop of its own that neither loads nor multiplies.
+    idle = graph.subgraph(
+        start for start in graph if not _count(blocks[start], "v_mfma|(global|buffer)_load")
+    )
+    inner_loops = (part for part in networkx.strongly_connected_components(idle) if len(part) > 1)
+    graph = graph.subgraph(set(graph).difference(*inner_loops))
     rounds = []
     for tail, head in graph.edges:
         if rank[head] > rank[tail]:
@@ -85,35 +92,59 @@ def typical_round(instructions: list[Instruction], target: str) -> list[Operatio
     return operations_of([blocks[start] for start in typical_path(graph, blocks)], instructions, target)
 
 
-def round_with_rescale(instructions: list[Instruction], target: str) -> list[Operation]:
-    """The typical round, with the shortest detour by which one step rescales the output; or nothing."""
+def _round_with_detour(
+    instructions: list[Instruction], target: str, worth: Callable[[Block, list[Block]], int]
+) -> list[Operation]:
+    """The typical round, with its shortest detour through a block of some `worth`; or nothing.
+
+    `worth` is also given the blocks of the round, from the one at which the detour ends.
+    """
     graph, blocks = control_flow(instructions)
     path = typical_path(graph, blocks)
-    results = {
-        name for start in path for each in blocks[start] if "mfma" in each.opcode for name in written(each)
-    }
 
-    def products(start: int) -> int:
-        code = (each for each in blocks[start] if re.match("v_(pk_)?mul_f32|v_accvgpr_write", each.opcode))
-        return len(results & {name for each in code for name in written(each)})
-
-    def detour(before: int, after: int) -> list[int]:
+    def detour(index: int) -> list[int]:
+        onwards = path[index + 1 :] + path[: index + 1]
+        before, after = onwards[-1], onwards[0]
         aside = graph.subgraph(graph.nodes - set(path) | {before, after}).copy()
         aside.remove_edges_from(list(aside.out_edges(after)))
         between = networkx.descendants(aside, before) & networkx.ancestors(aside, after)
-        if not between or products(rescale := max(between, key=products)) <= _SCORES_OF_A_LANE:
+        worths = {
+            start: worth(blocks[start], [blocks[each] for each in onwards]) for start in sorted(between)
+        }
+        if not any(worths.values()):
             return []
-        there, back = (networkx.dijkstra_path(aside, *leg) for leg in ((before, rescale), (rescale, after)))
+        goal = max(worths, key=worths.__getitem__)
+        there, back = (networkx.dijkstra_path(aside, *leg) for leg in ((before, goal), (goal, after)))
         return there[1:] + back[1:-1]
 
-    # An accumulator flush multiplies them too, but by a much longer way.
-    rounds = (
-        path[: index + 1] + extra + path[index + 1 :]
-        for index, edge in enumerate(pairwise(path + path[:1]))
-        if (extra := detour(*edge))
-    )
+    rounds = (path[: i + 1] + extra + path[i + 1 :] for i in range(len(path)) if (extra := detour(i)))
     every = (operations_of([blocks[start] for start in each], instructions, target) for each in rounds)
     return min(every, key=len, default=[])
+
+
+def _written_by(code: Iterable[Instruction], pattern: str) -> set[str]:
+    return {name for each in code if re.match(pattern, each.opcode) for name in written(each)}
+
+
+def round_with_rescale(instructions: list[Instruction], target: str) -> list[Operation]:
+    """A round in which one step rescales the output. A flush multiplies it too, but by a much longer way."""
+
+    def products(block: Block, path: list[Block]) -> int:
+        multiplied = _written_by(block, "v_(pk_)?mul_f32|v_accvgpr_write")
+        count = len(multiplied & _written_by(chain(*path), "v_mfma")) if multiplied else 0
+        return count if count > _SCORES_OF_A_LANE else 0
+
+    return _round_with_detour(instructions, target, products)
+
+
+def round_with_list(instructions: list[Instruction], target: str) -> list[Operation]:
+    """A round that computes the address of a list's next entry, where a dense one loads from a fixed row."""
+
+    def addresses(block: Block, path: list[Block]) -> int:
+        loads = (each for each in path[0] if each.opcode == "global_load_dword")
+        return len(_written_by(block, "v_") & {name for each in loads for name in operand(each, 1)})
+
+    return _round_with_detour(instructions, target, addresses)
 
 
 def operations_of(path: list[Block], instructions: list[Instruction], target: str) -> list[Operation]:
