@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import backends
+from tests.repeats import repeats_among
 
 pytest.register_assert_rewrite("tests.helpers")
 
@@ -27,11 +28,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Hopper runs the source of sm_80 in all but its own kernels. Such repeats are left to ci/nightly."""
-    for item in items:
-        on_hopper = hasattr(item, "callspec") and item.callspec.params.get("backend") == "sm_90a"
-        if on_hopper and item.get_closest_marker("no_wgmma"):
-            item.add_marker(pytest.mark.slow)
+    for item in repeats_among(items):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -30,7 +30,9 @@ def ask(python: str | Path, program: str) -> list[str]:
 def pip_install(*arguments: str) -> None:
     path = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
     if subprocess.run(
-        [PYTHON, "-m", "pip", "install", *arguments], cwd=ROOT, env=os.environ | {"PATH": path}
+        [PYTHON, "-m", "pip", "install", "--no-compile", *arguments],
+        cwd=ROOT,
+        env=os.environ | {"PATH": path},
     ).returncode:
         raise SystemExit(f"fmha: pip could not install {' '.join(arguments)}")
 

@@ -1,5 +1,6 @@
 """`max_page_table_idx` cannot be left out or swapped, and the reproducer fails without its clamp."""
 
+import re
 import shutil
 import signal
 
@@ -16,7 +17,7 @@ CALLER = """#include "host/instance.h"
 using namespace fmha;
 FMHA_DEFINE_KERNEL(kernel, f16, {config}); using Traits = KernelTraits<kernel>;
 void call(AttentionArguments arguments, WorkItem work, SharedAddress smem, MaxPageTableIdx bound) {{
-  {call};
+{calls}
 }}
 """
 ATTEND = "Traits::MainLoop<Traits>::attend(arguments, work, smem{})"
@@ -41,16 +42,14 @@ CLAMP = "smaller(wanted, max_page_table_idx.value())"
 
 @pytest.mark.parametrize(("family", "config", "call"), CALLS.values(), ids=CALLS)
 def test_a_caller_without_the_bound_does_not_compile(family, config, call, tmp_path):
-    def compile_with(last_argument):
-        source = CALLER.format(family=family, config=config, call=call.format(last_argument))
-        (tmp_path / "caller.cpp").write_text(source)
-        target = "gfx942" if "Gfx942" in config else "sm_90a"
+    last_arguments = (", bound", "", ", work.request.kv_len", ", {}")  # a line each, from line 6
+    calls = "\n".join(f"  {{ {call.format(last)}; }}" for last in last_arguments)
+    (tmp_path / "caller.cpp").write_text(CALLER.format(family=family, config=config, calls=calls))
+    target = "gfx942" if "Gfx942" in config else "sm_90a"
+    with pytest.raises(BuildError) as refusal:
         run_compiler([*target_flags(target), "-fsyntax-only", tmp_path / "caller.cpp"])
-
-    compile_with(", bound")
-    for wrong in ("", ", work.request.kv_len", ", {}"):
-        with pytest.raises(BuildError, match=r"caller\.cpp:6:\d+: error"):
-            compile_with(wrong)
+    places = re.findall(r"(\w+\.\w+:\d+):\d+: error", str(refusal.value))
+    assert set(places) == {"caller.cpp:7", "caller.cpp:8", "caller.cpp:9"}
 
 
 @pytest.fixture(scope="module")

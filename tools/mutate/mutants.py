@@ -150,8 +150,8 @@ _PLANTED = (
         "false",
     ),
     ("lost keys", "attention/accumulator_flush.h", "isa::any(flushed_lse_ != -kInfinity)", "false"),
-    ("bounds test", "core/spans_and_lists.h", "(index < lists_.entries * block_size_) & ", ""),
-    ("bounds test", "core/spans_and_lists.h", " & (block < kv_len_)", ""),
+    ("bounds test", "attention/key_finder.h", "key == kNoKey ? kNoKey : ", ""),
+    ("bounds test", "core/spans_and_lists.h", "block < kv_len_ ? uint32_t(block) : kNoKey", "block"),
     (
         "bounds test",
         "attention/key_finder.h",
