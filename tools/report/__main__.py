@@ -12,6 +12,7 @@ from pathlib import Path
 from tools import emulator
 from tools.cross_compile import library_path
 from tools.machine_code import CompiledKernel, read_kernels
+from tools.registry import configs_for
 from tools.report import compiled, decode, emulated, nvidia_loops, rescales
 from tools.report.model import measures
 from tools.report.tables import Table, print_table
@@ -55,10 +56,20 @@ _SECTIONS = {
 }
 
 
-def _lacks_optional_target(row_name: str) -> bool:
-    """.ci/run builds one target for each set of kernels, and leaves NVIDIA's others to ci/nightly."""
-    target = row_name.split()[0]
-    return target in _OPTIONAL_TARGETS and all(each.target != target for each in _built_kernels("sm_80"))
+@cache
+def _left_out_kernels() -> set[str]:
+    """By FMHA_KERNELS."""
+    return {config.name for target in emulator.TARGETS for config in configs_for(target, patterns="")} - {
+        config.name for target in emulator.TARGETS for config in configs_for(target)
+    }
+
+
+def _is_left_out(row_name: str) -> bool:
+    """.ci/run builds some of the kernels for some of the targets, and leaves the rest to ci/nightly."""
+    target, *words = row_name.replace(",", "").split()
+    return not _left_out_kernels().isdisjoint(words) or (
+        target in _OPTIONAL_TARGETS and all(each.target != target for each in _built_kernels("sm_80"))
+    )
 
 
 def regressions(table: Table, recorded: Table) -> list[str]:
@@ -95,7 +106,7 @@ def main() -> None:
         table = _SECTIONS[title]()
         print_table(title, table)
         recorded = record.get(title, {})
-        unbuilt = {name: row for name, row in recorded.items() if _lacks_optional_target(name)}
+        unbuilt = {name: row for name, row in recorded.items() if _is_left_out(name)}
         worse += regressions(table | unbuilt, recorded)
         record[title] = table | unbuilt
     if arguments.record:
