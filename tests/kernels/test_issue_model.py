@@ -173,3 +173,4 @@ def test_the_report_knows_which_way_is_worse():
     worse = {"kernel": {"U": 0.5, "hidden": 0.3, "lead": 256, "late": 4, "intake TB/s": 8}}
     assert regressions(better, worse) == []
     assert len(regressions(worse, better)) == 5
+    assert regressions({"kernel": {"U": 0.8}}, {"kernel": {}}) == ["kernel: U is not in the record"]

@@ -78,8 +78,9 @@ def regressions(table: Table, recorded: Table) -> list[str]:
     ]
     for name in sorted(table.keys() & recorded.keys()):
         for column, value in table[name].items():
-            before = recorded[name][column]
-            if value < before if column in _MORE_IS_BETTER else value > before:
+            if (before := recorded[name].get(column)) is None:
+                found.append(f"{name}: {column} is not in the record")
+            elif value < before if column in _MORE_IS_BETTER else value > before:
                 found.append(f"{name}: {column} went from {before:g} to {value:g}")
     return found
 
