@@ -214,8 +214,10 @@ class DecodeLoader : public KvLoader<LanesByKey<Traits>> {
                                         Traits::kHeadDim > 128 && !Traits::CacheFormat::kIsQuantized;
 
   static FMHA_DEVICE uint32_t lane() {
-    // ROCm 7.0 would keep each load's offset and test, and spill.
-    constexpr bool kIsOpaque = Arch::kResultsInAgprs;
+    // ROCm 7.0 would keep each load's offset and test, and spill. So would ptxas in the larger FP8 kernels.
+    constexpr bool kIsOpaque =
+        Arch::kResultsInAgprs || (!Arch::kHasScalarRegisters && Traits::CacheFormat::kIsQuantized &&
+                                  (Traits::kWarpHeadDim > 128 || Traits::kTakesKeyLists));
     return uint32_t(kIsOpaque ? isa::opaque(isa::thread_index()) : isa::thread_index()) % Traits::kWarpSize;
   }
 

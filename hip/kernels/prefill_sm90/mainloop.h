@@ -69,8 +69,11 @@ class WarpSpecializedLoop {
     if (range.begin >= range.end) return;
     const KvSource kv(arguments.params, work, range, max_page_table_idx);
     Loader loader(kv, work);
+    // The page ids arrive while Q is loaded, unless dequantizing it leaves them no register.
+    constexpr bool kLoadsQFirst = Traits::CacheFormat::kIsQuantized && Traits::kHeadDimV > 128;
+    if constexpr (kLoadsQFirst) loader.load_q(storage.q);
     auto pages = Loader::look_up(kv, range.tiles.first_key(range.begin));
-    loader.load_q(storage.q);
+    if constexpr (!kLoadsQFirst) loader.load_q(storage.q);
 
     const auto load_k = [&](uint32_t tile) {
       loader.resolve(pages);
