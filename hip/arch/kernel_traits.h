@@ -15,7 +15,9 @@ struct KernelTraits : KernelShape<Config> {
 
   // Each key permutes its vectors, so that the lanes of an operand's read fall on different banks.
   // The pattern repeats every 16 keys.
-  static FMHA_DEVICE int swizzle(uint32_t key) { return Shape::Arch::swizzle(key, Shape::kAtomVecs); }
+  static FMHA_DEVICE int swizzle(uint32_t key) {
+    return Shape::Arch::swizzle(key, Shape::kAtomVecs, Shape::kWarpM);
+  }
 
   static FMHA_DEVICE int offset(uint32_t key, uint32_t vec) {
     return vec / Shape::kAtomVecs * Shape::kAtomBytes + key * Shape::kAtomRowBytes +

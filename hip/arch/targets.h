@@ -15,7 +15,7 @@
 //   kHasTransposingRead        a read of shared memory can transpose V
 //   kHasWgmma
 //   kNativeFp8                 the FP8 format that its instructions take
-//   swizzle(key, atom_vecs)    how a key permutes its 16-byte vectors in shared memory
+//   swizzle                    how a key permutes its 16-byte vectors in shared memory, for a warp's MMAs
 //
 // This header is plain C++, so the host reads it too.
 #pragma once

@@ -18,7 +18,7 @@ _OPTIONS_OF_FEATURE = {
     "chunks": dict(attention_chunk=190),
     "chunk_ends": dict(causal=False),
     "key_spans": {},  # see below
-    "key_indices": dict(top_k=9, key_block_size=50),
+    "key_indices": dict(top_k=11, key_block_size=50),
     "v_inside_k": dict(v_inside_k=True),
     "spans_with_sinks": dict(sink_tokens=3, window_left=150),
 }

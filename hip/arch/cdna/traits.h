@@ -28,7 +28,9 @@ struct Gfx942 : Cdna {
   // Whether all of softmax's vector instructions fit between a step's MFMAs, however they are spread.
   static constexpr bool kHasSpareVectorSlots = true;
 
-  FMHA_INLINE static constexpr int swizzle(uint32_t key, int) { return key % 8; }
+  FMHA_INLINE static constexpr int swizzle(uint32_t key, int, int warp_m) {
+    return warp_m == 16 ? (key & 1) | (key & 2) << 1 | (key & 4) >> 1 : key % 8;
+  }
 };
 
 struct Gfx950 : Cdna {
@@ -42,7 +44,9 @@ struct Gfx950 : Cdna {
   static constexpr bool kHasSpareVectorSlots = false;
 
   // Two keys span its 64 banks. Keys that lie 2 apart must also differ in the half that a read of V takes.
-  FMHA_INLINE static constexpr int swizzle(uint32_t key, int) { return (key & 2) << 1 | (key >> 2 & 3); }
+  FMHA_INLINE static constexpr int swizzle(uint32_t key, int, int warp_m) {
+    return warp_m == 16 ? key & 6 : (key & 2) << 1 | (key >> 2 & 3);
+  }
 };
 
 }  // namespace fmha

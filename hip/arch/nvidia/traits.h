@@ -19,7 +19,7 @@ struct Sm80 {
   static constexpr DType kNativeFp8 = DType::e4m3fn;
 
   // The first is wgmma's 128-byte swizzle.
-  FMHA_INLINE static constexpr int swizzle(uint32_t key, int atom_vecs) {
+  FMHA_INLINE static constexpr int swizzle(uint32_t key, int atom_vecs, int) {
     return atom_vecs == 8 ? key % 8 : key / 2 % 4;
   }
 };

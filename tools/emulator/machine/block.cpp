@@ -128,6 +128,7 @@ void report(const char* check, Site site, const std::string& problem) {
 void block_barrier(Site site) {
   if (!arrives_last(barrier, launch->threads, site, "barrier")) return;
   order_everything();
+  count_bank_conflicts();
   release(0, launch->threads);
 }
 
