@@ -92,7 +92,7 @@ def _launches(name: str, args: argparse.Namespace) -> list[str]:
     stored = dict(
         layout="vectorized" if args.vectorized else "nhd", k_descale=args.descales, v_descale=args.descales
     )
-    batch = make_batch([1], [1], **vars(shape) | dict(top_k=None) | stored)
+    batch = make_batch([1], [1], **vars(replace(shape, top_k=None)) | stored)
 
     def indices(*sizes: int) -> torch.Tensor:
         return torch.zeros(1, dtype=torch.int32).expand(sizes)
