@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 SOURCES := setup.py pyproject.toml $(shell find hip torch_ext/csrc torch_ext/build_support -type f ! -name '*.pyc')
 CXX_FILES = $(shell find hip torch_ext tools tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: install demo test test-slow test-ptx test-engines cross lint
+.PHONY: install demo test test-thorough test-slow test-ptx test-engines cross lint
 
 install:
 	$(PYTHON) tools/install.py
@@ -19,6 +19,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m tools.emulator
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-thorough: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m '(thorough or interpreted) and not slow'
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'slow and not interpreted'

@@ -34,6 +34,7 @@ def ignore(_):
     pass
 
 
+@pytest.mark.thorough
 def test_writes_a_table_json_and_a_plot(tmp_path, capsys):
     files = ["--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
     assert main(["bench", "2x8:8,1:40", "3:20", "--device=cpu", *SMALL, *files]) == 0

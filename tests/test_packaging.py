@@ -108,6 +108,7 @@ def test_only_native_files_count_as_sources(monkeypatch, tmp_path):
     assert sources.native_files() == native
 
 
+@pytest.mark.thorough
 def test_an_edit_rebuilds_only_its_own_kernels(monkeypatch, tmp_path):
     """ninja compiles a source again if the file is newer, and on ROCm for no other reason."""
     shutil.copytree(ROOT / "hip", tmp_path / "hip")
@@ -314,6 +315,7 @@ def test_a_broken_nvcc_is_named_with_its_own_words(monkeypatch, tmp_path):
     ],
     ids=["knows the option", "lacks it"],
 )
+@pytest.mark.thorough
 def test_the_flags_for_wide_heads_follow_what_hipcc_takes(monkeypatch, tmp_path, script, flags):
     write_program(tmp_path / "bin" / "hipcc", script)
     monkeypatch.delenv("FMHA_CPU_ONLY", raising=False)

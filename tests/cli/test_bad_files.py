@@ -49,6 +49,7 @@ def mutate(original, rng):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.thorough
 def test_mutated_file_is_read_or_refused_quickly(samples, tmp_path, name):
     original, path, rng = FILES[name](samples).read_bytes(), tmp_path / "mutant", random.Random(name)
     refusals = []
@@ -149,6 +150,7 @@ def test_a_cut_archive_member_is_named(cli, samples, tmp_path):
     assert cli("inspect", tmp_path / "lib.a").error.endswith("in the member cut.o")
 
 
+@pytest.mark.thorough
 def test_running_out_of_memory_is_one_line(tmp_path):
     path, size = tmp_path / "k", 128 << 20
     path.write_bytes(fatbin(zstandard.compress(bytes(size)), size))

@@ -113,6 +113,7 @@ def test_bad_settings_are_refused(tmp_path, monkeypatch):
         _capture.install(tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_killed_engine_leaves_a_case_that_replays(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FMHA_CAPTURE", str(tmp_path))
     engine = """if True:

@@ -40,6 +40,7 @@ def test_uncovered_gpu_gets_the_operators_own_error(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("missing", [None, "sm_120", "sm_100", "compute_90a"])
+@pytest.mark.thorough
 def test_claimed_targets_are_held_to_the_code(cli, samples, monkeypatch, missing):
     monkeypatch.setattr(library, "PATH", samples.cuda_object())
     monkeypatch.setattr(doctor, "_built_targets", lambda: ["sm_90a", "compute_80", missing or "sm_100f"])

@@ -97,6 +97,7 @@ def test_module_and_script_are_one_program(cli, tmp_path):
     assert (done.returncode, done.stdout) == (0, cli("replay", "--show", VERSION_1).out)
 
 
+@pytest.mark.thorough
 def test_nothing_is_imported_from_the_working_directory(tmp_path):
     for module in ("random", "torch", "safetensors"):
         (tmp_path / f"{module}.py").write_text(f"raise SystemExit('{module}.py ran')")

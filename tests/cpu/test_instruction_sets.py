@@ -51,6 +51,7 @@ def test_an_unknown_set_is_refused_with_the_accepted_ones(monkeypatch):
 if len(runnable_sets()) > 1:
 
     @pytest.mark.parametrize("name", other_sets())
+    @pytest.mark.thorough
     def test_the_kernel_on_each_other_set(name, monkeypatch):
         monkeypatch.setenv("FMHA_CPU_ISA", name)
         child = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS)

@@ -36,6 +36,7 @@ def results_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_every_rank_gets_the_one_process_result(ranks, results_of, subtests):
     by_rank = results_of(ranks)
     for sharding in (name for name, cuts in CUTS.items() if len(cuts) < ranks):

@@ -136,6 +136,7 @@ def test_autocast_changes_nothing(name, dtype, autocast_dtype):
 
 @compilers
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.thorough
 def test_one_graph_serves_every_layer(name, compiler, caplog):
     torch.compiler.reset()
     with torch.autocast("cpu", BF16):

@@ -32,6 +32,7 @@ def grid(rows, columns):
     return torch.arange(rows)[:, None], torch.arange(columns)
 
 
+@pytest.mark.thorough
 def test_layouts_are_cutes(cute, subtests):
     """One test, so that the headers are compiled once however the tests are spread over workers."""
     for name, lane_map, threads, elements, rows in [

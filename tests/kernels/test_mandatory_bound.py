@@ -41,6 +41,7 @@ CLAMP = "smaller(wanted, max_page_table_idx.value())"
 
 
 @pytest.mark.parametrize(("family", "config", "call"), CALLS.values(), ids=CALLS)
+@pytest.mark.thorough
 def test_a_caller_without_the_bound_does_not_compile(family, config, call, tmp_path):
     last_arguments = (", bound", "", ", work.request.kv_len", ", {}")  # a line each, from line 6
     calls = "\n".join(f"  {{ {call.format(last)}; }}" for last in last_arguments)
@@ -76,11 +77,13 @@ device(*batch.args[:4], guarded(batch.page_table), **batch.options)
 """
 
 
+@pytest.mark.thorough
 def test_without_the_clamp_the_guard_page_faults(unclamped):
     assert run_python("-c", GUARDED_RUN, HIP).returncode == 0
     assert run_python("-c", GUARDED_RUN, unclamped).returncode == -signal.SIGSEGV
 
 
+@pytest.mark.thorough
 def test_without_the_clamp_only_memcheck_sees_a_read_of_the_next_request(unclamped):
     batch = small_batch([122, 400])
     batch.cu_seqlens_q[2] = 3  # the second request has no rows, so every read stays inside the table

@@ -50,6 +50,7 @@ def edited(tmp_path_factory):
     return emulate("gfx942", source=hip, kernels="narrow, m64_d256_bf16")
 
 
+@pytest.mark.thorough
 def test_a_new_entry_takes_the_rows_and_head_sizes_that_it_names(edited):
     shape = dict(heads=1, head_dim=192, v_head_dim=128, dtype=BF16)
     batch = make_batch([4, 5, 40, 41], [300] * 4, **shape, causal=True, num_splits=2)

@@ -39,6 +39,7 @@ def plans(program, card, kv_heads, keys, spread, fp8):
     return [list(map(int, line.split())) for line in lines]
 
 
+@pytest.mark.thorough
 def test_rounds_are_full_wherever_there_is_the_work(program, subtests):
     """One test, so that the program is compiled once however the tests are spread over workers."""
     lengths = [(2048, 0), (8191, 0), (8192, 0), (8192, 100), (32768, 0), (32768, 500)]

@@ -106,6 +106,7 @@ def test_only_the_workarounds_use_private_names():
     assert [name for path in modules for name in private_names(path)] == []
 
 
+@pytest.mark.thorough
 def test_importing_fmha_changes_nothing_else_and_needs_no_workaround():
     child = run_python(
         "-c",

@@ -316,6 +316,7 @@ class Attention(torch.nn.Module):
 
 
 @real_devices
+@pytest.mark.thorough
 def test_exported_program_runs_other_lengths_in_a_fresh_process(backend, tmp_path):
     def inputs(q_lens, kv_lens):
         batch = make_batch(q_lens, kv_lens, heads=3).to(backend.device)

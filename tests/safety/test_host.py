@@ -174,6 +174,7 @@ assert torch.equal(out[:, 0, :1], lists.float())
 
 
 @pytest.mark.parametrize("program", [MANY_REQUESTS, MANY_LISTS], ids=["requests", "rows with lists"])
+@pytest.mark.thorough
 def test_scratch_does_not_grow_with_the_batch(program):
     child = run_python("-c", program)
     assert child.returncode == 0, child.stderr

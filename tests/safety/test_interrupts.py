@@ -94,6 +94,7 @@ def handle_without_raising():
 
 
 @pytest.mark.parametrize("program", [interrupt_each, handle_without_raising], ids=lambda f: f.__name__)
+@pytest.mark.thorough
 def test_signals_during_a_call(program):
     """In a process of its own, since only the main thread runs handlers."""
     child = run_python("-c", f"from {__name__} import *; {program.__name__}()", timeout=120)

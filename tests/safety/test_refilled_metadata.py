@@ -112,6 +112,7 @@ def race_append():
 @pytest.mark.parametrize(
     "names", [list(FORMS), list(CHOICES), ["slots"]], ids=["attention", "chosen keys", "append_kv"]
 )
+@pytest.mark.thorough
 def test_nothing_outside_the_arguments_is_touched(names):
     child = run_python("-m", __name__, *names)
     assert child.returncode == 0, child.stdout + child.stderr
