@@ -31,8 +31,10 @@ struct CdnaWideHeadConfig : Config<Arch, kD, 512, Cache> {
                        kStepN = 32;  // each operand of K and V is read for as many rows as it can
   static constexpr int kWarpsM = 2, kWarpsD = 2, kBlocksPerSm = 1;  // a warp needs most of a SIMD's registers
   static constexpr int kAtomVecs = 8;                               // a key's 128 bytes are one cache line
-  // A tile waits in registers. gfx950 multiplies one step faster than memory answers, so there it has two.
-  static constexpr int kBlockN = Arch::kMfmaDepth / 8 * kStepN;
+  // A tile waits in registers. gfx950 multiplies one step faster than memory answers, so there it has two,
+  // unless dequantizing both K and V makes the step longer.
+  static constexpr bool kDequantizesBoth = Cache::kIsQuantized && !(kRequires & kValuesInsideKeys);
+  static constexpr int kBlockN = kDequantizesBoth ? kStepN : Arch::kMfmaDepth / 8 * kStepN;
 
   // Where V is a tensor of its own, K and V are each replaced while the other is multiplied. A tile that is
   // both gets a second stage, if there is room.

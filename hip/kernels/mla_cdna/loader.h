@@ -53,6 +53,8 @@ class StepLoader : public KvLoader<OneKey> {
     keys_[2] = pages_.key();
     own_k_row_ = kv_.row_or_filler(slot, cache.k, pages_.key() != kNoKey);
     own_v_row_ = kv_.row_or_filler(slot, cache.v, pages_.key() != kNoKey);
+    // Done before a list's next entry is asked for, or ROCm 7.2 makes this arithmetic wait for that load.
+    if constexpr (kLoadsV > 0) own_k_row_ = isa::opaque(own_k_row_), own_v_row_ = isa::opaque(own_v_row_);
     look_up();
   }
 
