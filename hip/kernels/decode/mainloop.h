@@ -109,6 +109,8 @@ struct DecodeLoop {
         scale_by_key<Traits>(scores, Loader::factors(keys.k_descale, params.cache.k_descale), warp.lane);
       if (FMHA_RARELY(!is_plain)) {
         score_mod.apply(scores, key, 1.0f, slopes);
+        // ROCm 7.0 has one register too few for the mask's arithmetic.
+        if constexpr (Traits::Arch::kResultsInAgprs) scores.set(0, 0, Output::parked(scores.get(0, 0)));
         if (!has_list) mask.apply(scores, key, mask_bits);
       }
       if (has_list &&
