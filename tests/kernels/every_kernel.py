@@ -81,10 +81,9 @@ def _merge(backend):
 
 def _plan(backend):
     """No kernel for so many rows a token plans its own call."""
-    batch = make_batch([2], [9], heads=70, kv_heads=1, dtype=BF16, padding_rows=1, num_splits=1).to(
-        backend.device
-    )
-    assert backend.ops.explain(*batch.args, **batch.options)[0] == "plan_work"
+    batch = make_batch([2], [9], heads=70, kv_heads=1, dtype=BF16, padding_rows=1, num_splits=1)
+    moved = batch.to(backend.device)
+    assert backend.ops.explain(*moved.args, **moved.options)[0] == "plan_work"
     backend.check(batch)
 
 

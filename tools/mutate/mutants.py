@@ -18,7 +18,7 @@ _NOT_KERNEL_LOGIC = re.compile(
 # What the cases' bf16 calls get: at head sizes up to 64, which some kernels round up, and above 256.
 SMALL_HEAD_KERNELS = (
     "d64_bf16,vectorized_d128_bf16,generic_d128_bf16,m64_*d128_bf16,sparse*bf16,softcap_d128_bf16,"
-    "alibi_d128_bf16,m128_fn_d128_bf16,wgmma_fn_d128_bf16,m256_fp8_d128_bf16"
+    "decode_fn*_d128_bf16,alibi_d128_bf16,m128_fn_d128_bf16,wgmma_fn_d128_bf16,m256_fp8_d128_bf16"
 )
 SPLIT_D_KERNELS = "generic_d128_bf16,d576_bf16,d512_bf16"
 
