@@ -26,6 +26,11 @@ def ragged_with_an_empty_request_last(backend):
     backend.check(batch_of([1, 0, 70, 3, 40], [37, 5, 75, 2, 0], padding_rows=2, num_splits=1))
 
 
+def padding_in_a_call_that_launches_the_planner(backend):
+    """No kernel for so many rows a token plans its own call."""
+    backend.check(batch_of([2], [9], heads=70, padding_rows=1, num_splits=1))
+
+
 def more_tiles_than_stages(backend):
     backend.check(backend.expect_kernel("long prefill", batch_of([66], [530], num_splits=1)))
 
@@ -328,6 +333,7 @@ def merging(backend):
 
 HARD_CASES = [
     ragged_with_an_empty_request_last,
+    padding_in_a_call_that_launches_the_planner,
     more_tiles_than_stages,
     items_of_every_kind_in_one_persistent_block,
     unusual_scores_in_tiles_that_need_no_mask,

@@ -14,6 +14,9 @@ EXPLAINED = {
     "kernels/prefill_sm90/epilogue.h:  && tile_row < work.rows": (
         "Rows past the end repeat the last one, so without it they store its lse again."
     ),
+    "attention/row_spans.h: first_row >= work.rows": (
+        "Without it a warp with no rows multiplies a span's keys, and stores nothing. That costs only time."
+    ),
     "attention/accumulator_flush.h: !(sum > 0)": (
         "The logarithm of 0 gives the same lse, and a NaN sum stays NaN."
     ),
