@@ -17,6 +17,10 @@ EXPLAINED = {
     "attention/row_spans.h: first_row >= work.rows": (
         "Without it a warp with no rows multiplies a span's keys, and stores nothing. That costs only time."
     ),
+    "kernels/mla_cdna/loader.h: larger(kLoadsV, 1)": "It only keeps an unused array from having no elements.",
+    "kernels/mla_sm90/mainloop.h: range.begin < range.end #2": (
+        "With no tiles the loop does nothing, and both consumers still meet at the barrier."
+    ),
     "attention/accumulator_flush.h: !(sum > 0)": (
         "The logarithm of 0 gives the same lse, and a NaN sum stays NaN."
     ),
