@@ -194,7 +194,7 @@ class Mutant:
     @property
     def is_split_d(self) -> bool:
         """Whether only the kernels for wide heads, or the generic ones, run this code."""
-        wide = r"mla_\w+/|decode/mainloop.h: (isa::barrier|tile % 2)|wait_for_copy_groups<1>"
+        wide = r"mla_\w+/|decode/mainloop.h: (isa::barrier|tile % 2)|wait_for_copy_groups<1>|kWidening >"
         return bool(re.search(wide, self.name))
 
     @property

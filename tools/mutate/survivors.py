@@ -21,6 +21,9 @@ EXPLAINED = {
     "kernels/mla_sm90/mainloop.h: range.begin < range.end #2": (
         "With no tiles the loop does nothing, and both consumers still meet at the barrier."
     ),
+    "kernels/prefill_sm90/loader.h: isa::fence_async_proxy()": (
+        "The consumers fence after their wait too, and the emulator accepts a fence on either side."
+    ),
     "attention/accumulator_flush.h: !(sum > 0)": (
         "The logarithm of 0 gives the same lse, and a NaN sum stays NaN."
     ),
