@@ -53,8 +53,9 @@ class KeyList {
     const uint64_t block = lists_.blocks.value(entry);
     const uint32_t key = block < kv_len_ ? uint32_t(block) : kNoKey;
     if (!FMHA_RARELY(block_size_ != 1)) return key;
-    const uint64_t within_block = uint64_t{key} * block_size_ + index % block_size_;
-    return within_block < kv_len_ ? uint32_t(within_block) : kNoKey;
+    // In 64 bits, so that kNoKey stays beyond the request.
+    const uint64_t wide_key = uint64_t{key} * block_size_ + index % block_size_;
+    return wide_key < kv_len_ ? uint32_t(wide_key) : kNoKey;
   }
 
  private:
