@@ -19,10 +19,11 @@ def runnable_sets():
     flags = set(Path("/proc/cpuinfo").read_text().split()) if ON_X86 else set()
     avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     bf16 = avx512 | {"avx512_bf16", "avx512vbmi"}
-    widest = [("avx512_bf16", bf16), ("avx512", avx512)]
+    dot_products = [("avx512_bf16", bf16)]
+    others = [("avx512_vnni", avx512 | {"avx512_vnni"}), ("avx512", avx512)]
     needs = [
         ("amx", bf16 | {"amx_bf16", "amx_tile"}),
-        *(widest if "AuthenticAMD" in flags else reversed(widest)),
+        *(dot_products + others if "AuthenticAMD" in flags else others + dot_products),
         ("avx2", {"avx2", "fma"}),
         ("portable", set()),
     ]

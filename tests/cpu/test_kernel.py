@@ -28,7 +28,7 @@ def check(batch):
 
 def test_the_instruction_set_is_the_one_asked_for():
     name = os.environ.get("FMHA_CPU_ISA")
-    accepted = [name] if name else ["amx", "avx512_bf16", "avx512", "avx2", "portable"]
+    accepted = [name] if name else ["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"]
     assert torch.ops.fmha.describe_backend(torch.empty(0)) in accepted
 
 

@@ -33,6 +33,7 @@ std::vector<InstructionSet> supported_sets() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &kAvx512VnniKernel});
       sets.push_back({"avx512", &kAvx512Kernel});
       if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
         // Only on AMD does its dot product outrun two FMAs.

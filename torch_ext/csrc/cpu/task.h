@@ -90,12 +90,15 @@ inline KvSlot slot_of(const PrefillParams& params, const Request& request, uint3
 }
 
 struct Kernel {
+  using Run = void(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx,
+                   const Task* next);
+
   int panel_rows;
-  void (*run)(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx,
-              const Task* next);
+  Run* run;
   int64_t (*run_bare_fmas)(int64_t steps);  // returns the FLOPs
 };
 
-extern const Kernel kAmxKernel, kAvx512Bf16Kernel, kAvx512Kernel, kAvx2Kernel, kPortableKernel;
+extern const Kernel kAmxKernel, kAvx512Bf16Kernel, kAvx512VnniKernel, kAvx512Kernel, kAvx2Kernel,
+    kPortableKernel;
 
 }  // namespace fmha::cpu

@@ -31,11 +31,22 @@ Floats from_f16(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 Halves to_f16(Floats values) { return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
 #include "cpu/vector/bare_fmas.h"
-#include "cpu/vector/fp32/kernel.h"
+#include "cpu/vector/int16/kernel.h"
+
+struct Int16Words {
+  FMHA_ALWAYS_INLINE static Floats broadcast(const float* word) { return _mm256_broadcast_ss(word); }
+  FMHA_ALWAYS_INLINE static Floats add_product(Floats a, Floats b, Floats sum) {
+    // In asm, because GCC would add into the product's register and then copy that.
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+    return sum;
+  }
+};
+
+constexpr Kernel kKernel{kPanelRows, run_int16_task<Int16Words>, run_bare_fmas};
 
 }  // namespace
 }  // namespace fmha::cpu
 FMHA_END_TARGET
 
-const fmha::cpu::Kernel fmha::cpu::kAvx2Kernel{kPanelRows, run_task, run_bare_fmas};
+const fmha::cpu::Kernel fmha::cpu::kAvx2Kernel = kKernel;
 #endif

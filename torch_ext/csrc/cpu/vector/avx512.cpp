@@ -1,4 +1,4 @@
-// The kernel for AVX-512.
+// The kernels for AVX-512, with and without VNNI. Without it, integers multiply no faster than fp32.
 #include "cpu/vector/baseline.h"
 
 #if defined(__x86_64__)
@@ -10,11 +10,23 @@ namespace {
 
 #include "cpu/vector/avx512.h"
 #include "cpu/vector/bare_fmas.h"
-#include "cpu/vector/fp32/kernel.h"
+#include "cpu/vector/int16/kernel.h"
+
+// In asm, because the rest of this file must run without VNNI.
+struct VnniWords {
+  FMHA_ALWAYS_INLINE static Floats broadcast(const float* word) { return _mm512_set1_ps(*word); }
+  FMHA_ALWAYS_INLINE static Floats add_product(Floats a, Floats b, Floats sum) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
+    return sum;
+  }
+};
+
+constexpr Kernel kWithVnni{kPanelRows, run_int16_task<VnniWords>, run_bare_fmas};
 
 }  // namespace
 }  // namespace fmha::cpu
 FMHA_END_TARGET
 
 const fmha::cpu::Kernel fmha::cpu::kAvx512Kernel{kPanelRows, run_task, run_bare_fmas};
+const fmha::cpu::Kernel fmha::cpu::kAvx512VnniKernel = kWithVnni;
 #endif

@@ -121,12 +121,12 @@ class Pipeline {
   }
 
   RowSet finish_panels(const Task& task) {
-    RowSet underflowed;
-    const FinishRow finish{task, Panel::kFlushesSubnormals ? &underflowed : nullptr};
+    RowSet left;
+    const FinishRow finish{task, Panel::kHasLessRange ? &left : nullptr};
     for (const Panel* panel = panels_; panel < panels_end_; ++panel)
       flush_of(*panel).for_each_result(*panel, scratch_, finish);
     // Whichever part finishes last joins them all.
-    if (underflowed.any() || !task.split || --task.split->running > 0) return underflowed;
+    if (left.any() || !task.split || --task.split->running > 0) return left;
     for (const Panel* panel = panels_; panel < panels_end_; ++panel) {
       for (int row = 0; row < panel->rows.count(); ++row) join_parts(task, panel->rows, row);
     }
@@ -160,6 +160,13 @@ RowSet run_in_scratch(const PrefillParams& params, const Task& task, MaxPageTabl
   const RowSet left = pipeline->run(params, task, max_page_table_idx, next);
   kept = std::move(pipeline);
   return left;
+}
+
+// Has the fp32 kernel compute the rows that another has left.
+inline void redo_rows(Kernel::Run* run_in_fp32, const RowSet& rows, const PrefillParams& params, Task task,
+                      MaxPageTableIdx max_page_table_idx) {
+  task.only_rows = &rows;
+  if (rows.any()) run_in_fp32(params, task, max_page_table_idx, nullptr);
 }
 
 // The choice of panel follows from the request alone. The two sum in different orders, so `batch_invariant`

@@ -23,7 +23,7 @@ class PrefillPanel {
   using Values = typename Words::Values;
   struct Setup {};  // what its GEMMs need of the processor while a task runs
   static constexpr int kKeyStep = 2;
-  static constexpr bool kFlushesSubnormals = Words::kFlushesSubnormals;
+  static constexpr bool kHasLessRange = Words::kHasLessRange;
 
   PanelRows rows;
 
@@ -109,9 +109,9 @@ class PrefillPanel {
   // As many sums as the registers hold. Rows of channels are padded to a multiple of each count.
   static constexpr int scalars_for(int vectors) { return vectors == 1 ? larger(kLanes, 8) : kRegisters / 4; }
 
-  template <int kScalarStride, int kStepStride, int kScalars, int kVectors>
-  FMHA_ALWAYS_INLINE static void multiply(MicroKernel<Words, kScalars, kVectors>& gemm, const float* scalars,
-                                          const float (*lanes)[kPanelRows], int depth,
+  template <int kScalarStride, int kStepStride, class GemmWords, int kScalars, int kVectors>
+  FMHA_ALWAYS_INLINE static void multiply(MicroKernel<GemmWords, kScalars, kVectors>& gemm,
+                                          const float* scalars, const float (*lanes)[kPanelRows], int depth,
                                           Prefetcher& prefetcher) {
     // Narrower vectors take more steps over a tile, and the requests should last through it.
     constexpr int kStepsPerPrefetch = (kVectors == kPanelVectors ? 128 : 64) / kLanes;
@@ -191,14 +191,20 @@ class PrefillPanel {
     for (int64_t channel = 0; channel < rows.params->out.channels; channel += kChannels) {
       MicroKernel<Words, kChannels, kVectors> gemm;
       multiply<1, kRowStride>(gemm, &v.rows[0][channel], p.by_key, words_of(keys), prefetcher);
+      add_to_output(gemm.sums, channel);
+    }
+  }
+
+  // Adds a tile's P.V, for a block of channels.
+  template <int kChannels, int kVectors>
+  FMHA_ALWAYS_INLINE void add_to_output(const Floats (&pv)[kChannels][kVectors], int64_t channel) {
+    FMHA_UNROLLED
+    for (int j = 0; j < kVectors; ++j) {
+      const Floats decay = read(decay_ + j * kLanes);
       FMHA_UNROLLED
-      for (int j = 0; j < kVectors; ++j) {
-        const Floats decay = read(decay_ + j * kLanes);
-        FMHA_UNROLLED
-        for (int i = 0; i < kChannels; ++i) {
-          float* out = &out_[channel + i][j * kLanes];
-          write(out, multiply_add(read(out), decay, gemm.sums[i][j]));
-        }
+      for (int i = 0; i < kChannels; ++i) {
+        float* out = &out_[channel + i][j * kLanes];
+        write(out, multiply_add(read(out), decay, pv[i][j]));
       }
     }
   }

@@ -64,17 +64,23 @@ FMHA_ALWAYS_INLINE Floats max_of_lanes(Floats x) {
   }
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i], if there are `kLanes` vectors.
-template <int kRounds = kLog2Lanes>
-FMHA_ALWAYS_INLINE Floats sums_of_lanes(const Floats* vectors) {
+// Lane i of the result joins the lanes of vectors[i], if there are `kLanes` vectors.
+template <Floats (*kJoin)(Floats, Floats), int kRounds = kLog2Lanes>
+FMHA_ALWAYS_INLINE Floats reduce_each(const Floats* vectors) {
   if constexpr (kRounds == 0) {
     return vectors[0];
   } else {
     using Take = Round<kRounds - 1>;
-    const Floats low = sums_of_lanes<kRounds - 1>(vectors),
-                 high = sums_of_lanes<kRounds - 1>(vectors + (1 << kRounds) / 2);
-    return Take::even(low, high) + Take::odd(low, high);
+    const Floats low = reduce_each<kJoin, kRounds - 1>(vectors),
+                 high = reduce_each<kJoin, kRounds - 1>(vectors + (1 << kRounds) / 2);
+    return kJoin(Take::even(low, high), Take::odd(low, high));
   }
+}
+
+FMHA_ALWAYS_INLINE Floats plus(Floats a, Floats b) { return a + b; }
+FMHA_ALWAYS_INLINE Floats sums_of_lanes(const Floats* vectors) { return reduce_each<plus>(vectors); }
+FMHA_ALWAYS_INLINE Floats maxima_of_lanes(const Floats* vectors) {
+  return reduce_each<max_or_second>(vectors);
 }
 
 template <int kRound = 0>

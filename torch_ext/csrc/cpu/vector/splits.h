@@ -8,24 +8,26 @@ inline size_t split_index(const Task& task, int part, const PanelRows& rows, int
   return head * task.packed_rows.size() + (rows.packed.begin - task.packed_rows.begin + row);
 }
 
-// Flushing subnormals costs a row's P.V about 2^-126 a key, which is nothing beside a larger result.
-inline bool is_near_underflow(const float* pv, int channels) {
+// Whether a row's P.V may show that its GEMMs have less range than fp32. bf16's flush subnormals, and int16's
+// the values below 2^-114, which is nothing beside a larger result. One infinity in V costs int16's all
+// channels.
+inline bool is_out_of_range(const float* pv, int channels) {
   constexpr float kLeast = 0x1p-80f;
   // Not `std::all_of`: that stays SSE code, and calling it between AVX-512 instructions stalls Intel's cores.
   int channel = 0;
   while (channel < channels && std::abs(pv[channel]) < kLeast) ++channel;
-  return channel == channels;
+  return channel == channels || !std::isfinite(pv[channel]);
 }
 
 // Writes a row's result, or keeps it for `join_parts`.
 struct FinishRow {
   const Task& task;
-  RowSet* underflowed;  // if the GEMMs flush subnormals: takes the rows that this may have harmed
+  RowSet* left;  // if the GEMMs have less range than fp32: takes the rows that this may have harmed
 
   void operator()(const PanelRows& rows, int row, SoftmaxState state, const float* pv) const {
     if (task.only_rows && !(*task.only_rows)[split_index(task, 0, rows, row)]) return;
-    if (underflowed && state.sum > 0.0f && is_near_underflow(pv, rows.params->out.channels))
-      return void(underflowed->set(split_index(task, 0, rows, row)));
+    if (left && state.sum > 0.0f && is_out_of_range(pv, rows.params->out.channels))
+      return void(left->set(split_index(task, 0, rows, row)));
     if (!task.split) return rows.write_result(row, state, pv);
     const size_t index = split_index(task, task.part, rows, row), channels = rows.params->out.channels;
     task.split->states[index] = state;

@@ -2,6 +2,7 @@
 #pragma once
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Uints = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using HalfPairs = uint16_t __attribute__((vector_size(4 * kLanes)));  // as many as two vectors of floats

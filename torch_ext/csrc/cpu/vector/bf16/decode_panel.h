@@ -8,7 +8,7 @@ class Bf16DecodePanel : public DecodePanel<kBlockChannels> {
  public:
   using Keys = RowsInPlace;
   using Values = RowsInPlace;
-  static constexpr bool kFlushesSubnormals = true;
+  static constexpr bool kHasLessRange = true;
 
   FMHA_NO_INLINE void start(Fp32Row*, Prefetcher& prefetcher) {
     for (int64_t row = 0; row < gemm_rows(); ++row) {

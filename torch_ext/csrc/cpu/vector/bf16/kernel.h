@@ -9,9 +9,6 @@ void run_task(const PrefillParams& params, const Task& task, MaxPageTableIdx max
               const Task* next) {
   // With a bf16 result, q and the cache are bf16 or FP8, which bf16 holds exactly.
   if (params.out.type != DType::bf16) return kAvx512Kernel.run(params, task, max_page_table_idx, next);
-  const RowSet underflowed = run_in_panels<Decode, Prefill>(params, task, max_page_table_idx, next);
-  if (underflowed.none()) return;
-  Task again = task;
-  again.only_rows = &underflowed;
-  kAvx512Kernel.run(params, again, max_page_table_idx, nullptr);
+  const RowSet left = run_in_panels<Decode, Prefill>(params, task, max_page_table_idx, next);
+  redo_rows(kAvx512Kernel.run, left, params, task, max_page_table_idx);
 }

@@ -78,7 +78,7 @@ struct Bf16Words {
   using Keys = PackedRows<1>;
   using Values = PackedRows<2>;
   static constexpr int kElements = 2;
-  static constexpr bool kFlushesSubnormals = true;
+  static constexpr bool kHasLessRange = true;
 
   FMHA_ALWAYS_INLINE static Floats broadcast(const float* word) { return _mm512_set1_ps(*word); }
   FMHA_ALWAYS_INLINE static Floats add_product(Floats a, Floats b, Floats sum) { return dot_add(a, b, sum); }

@@ -9,7 +9,7 @@ class Fp32DecodePanel : public DecodePanel<kPairLanes> {
  public:
   using Keys = RowPointers;
   using Values = RowPointers;
-  static constexpr bool kFlushesSubnormals = false;
+  static constexpr bool kHasLessRange = false;
 
   FMHA_NO_INLINE void start(Fp32Row*, Prefetcher& prefetcher) {
     const int channels = round_up(rows.params->q.channels, kPairLanes);

@@ -47,7 +47,7 @@ struct Fp32Words {
   using Keys = ConvertedRows;
   using Values = ConvertedRows;
   static constexpr int kElements = 1;
-  static constexpr bool kFlushesSubnormals = false;
+  static constexpr bool kHasLessRange = false;
 
   FMHA_ALWAYS_INLINE static Floats broadcast(const float* word) { return splat(*word); }
   FMHA_ALWAYS_INLINE static Floats add_product(Floats a, Floats b, Floats sum) {
