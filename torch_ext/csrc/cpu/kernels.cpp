@@ -7,6 +7,7 @@
 #include "core/merge_states.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/plan.h"
+#include "cpu/shared_prefixes.h"
 #include "cpu/threads.h"
 #include "error.h"
 #include "interrupts.h"
@@ -25,7 +26,8 @@ void write_padding(const PrefillParams& params, Range rows) {
   }
 }
 
-void run(const PrefillParams& params, const Kernel& kernel, const Plan& plan) {
+void run(const PrefillParams& params, const Kernel& kernel, const std::vector<Task>& uncut) {
+  const Plan plan = make_plan(params, uncut, kernel.panel_rows, thread_count());
   for_each_in_parallel(plan.shares.size(), [&](int64_t share) {
     const Task* const end = plan.tasks.data() + plan.shares[share].end;
     for (const Task* task = plan.tasks.data() + plan.shares[share].begin; task < end; ++task)
@@ -33,27 +35,56 @@ void run(const PrefillParams& params, const Kernel& kernel, const Plan& plan) {
   });
 }
 
-bool is_plain_copy(const RowsView& source, const CacheView& cache, const DescaleView& descale) {
-  return source.type == cache.type && cache.is_linear() && !descale.data;
+// Whether a row is only copied, or goes to FP8. The rest is rare, and left to core's scalar code.
+bool has_fast_path(const RowsView& source, const CacheView& cache, const DescaleView& descale) {
+  return (source.type == cache.type && !descale.data) || is_fp8(cache.type);
 }
 
-void copy_row(const RowsView& source, const CacheView& cache, int row, int head, int64_t page,
-              uint32_t token) {
-  std::memmove(static_cast<char*>(cache.data) + cache.slot_offset(page, token, head),
-               source.at<HostAddress>(row, head).pointer, cache.channels * element_size(cache.type));
+template <int kBytes>
+void scatter(const char* row, int64_t bytes, char* destination, int64_t stride) {
+  for (int64_t done = 0; done < bytes; done += kBytes, destination += stride)
+    std::memcpy(destination, row + done, kBytes);
 }
 
-void append_row(const AppendParams& params, int row, int head) {
+void write_row(const Kernel& kernel, const char* source, DType source_type, const CacheView& cache,
+               const DescaleView& descale, int head, int64_t page, uint32_t token) {
+  char* const destination = static_cast<char*>(cache.data) + cache.slot_offset(page, token, head);
+  const int size = element_size(cache.type), bytes = cache.channels * size;
+  char quantized[kMaxHeadSize];
+  if (source_type != cache.type || descale.data) {
+    const float divisor = descale.data ? descale.of_slot<HostAddress>(page, token, head) : 1.0f;
+    char* const row = cache.is_linear() ? destination : quantized;
+    kernel.quantize_row(source, source_type, cache.channels, divisor, cache.type, row);
+    if (cache.is_linear()) return;
+    source = quantized;
+  }
+  if (cache.is_linear()) return void(std::memmove(destination, source, bytes));
+  const auto scatter_row = cache.channel_shift > 0 ? scatter<16>
+                           : size == 1             ? scatter<1>
+                           : size == 2             ? scatter<2>
+                                                   : scatter<4>;
+  scatter_row(source, bytes, destination, cache.channel_stride);
+}
+
+void append_row(const AppendParams& params, const Kernel& kernel, int row, Range heads) {
   const PagedCache& cache = params.cache;
   const bool has_v = cache.v.channels > 0;
-  if (!is_plain_copy(params.k, cache.k, cache.k_descale) ||
-      (has_v && !is_plain_copy(params.v, cache.v, cache.v_descale))) {
-    return append_kv_channels<HostAddress>(params, row, head, 0, kMaxHeadSize);
+  if (!has_fast_path(params.k, cache.k, cache.k_descale) ||
+      (has_v && !has_fast_path(params.v, cache.v, cache.v_descale))) {
+    for (int head = heads.begin; head < heads.end; ++head)
+      append_kv_channels<HostAddress>(params, row, head, 0, kMaxHeadSize);
+    return;
   }
-  const int64_t slot = params.slots.at<HostAddress>(row), page_size = cache.page_size.value();
+  const int64_t slot = params.slots.at<HostAddress>(row);
   if (!slot_in_pool(cache, slot)) return;
-  copy_row(params.k, cache.k, row, head, slot / page_size, slot % page_size);
-  if (has_v) copy_row(params.v, cache.v, row, head, slot / page_size, slot % page_size);
+  const int64_t page = slot / cache.page_size.value(), token = slot % cache.page_size.value();
+  for (int head = heads.begin; head < heads.end; ++head) {
+    write_row(kernel, params.k.at<HostAddress>(row, head).pointer, params.k.type, cache.k, cache.k_descale,
+              head, page, token);
+    if (has_v)
+      write_row(kernel, params.v.at<HostAddress>(row, head).pointer, params.v.type, cache.v, cache.v_descale,
+                head, page, token);
+  }
 }
 
 }  // namespace
@@ -62,8 +93,12 @@ void prefill(const PrefillParams& params) {
   const Kernel& kernel = *instruction_set().kernel;
   RequestReader reader(params);
   try {
-    while (!reader.is_done())
-      run(params, kernel, make_plan(params, reader, kernel.panel_rows, thread_count()));
+    while (!reader.is_done()) {
+      std::vector<Task> tasks = read_tasks(params, reader, kernel.panel_rows);
+      const SharedPrefixes prefixes(params, tasks);
+      if (!prefixes.tasks().empty()) run(prefixes.params(), kernel, prefixes.tasks());
+      run(params, kernel, tasks);
+    }
   } catch (const std::bad_alloc&) {
     fail("out of memory for the CPU kernel's scratch");
   }
@@ -74,14 +109,13 @@ void prefill(const PrefillParams& params) {
 // Threads take whole heads, so that of two rows with one slot the later always wins.
 void append(const AppendParams& params) {
   constexpr int kMinRowsForThreads = 16;
-  const int heads = params.cache.heads,
-            heads_per_task = params.rows < kMinRowsForThreads ? larger(heads, 1) : 1;
-  for_each_in_parallel(heads / heads_per_task, [&](int64_t task) {
+  const Kernel& kernel = *instruction_set().kernel;
+  const int heads = params.cache.heads;
+  const int tasks = params.rows < kMinRowsForThreads ? 1 : smaller(heads, thread_count());
+  for_each_in_parallel(tasks, [&](int64_t task) {
     for (int row = 0; row < params.rows; ++row) {
-      if (row % 1024 == 1023) stop_if_interrupted();
-      for (int head = task * heads_per_task; head < (task + 1) * heads_per_task; ++head) {
-        append_row(params, row, head);
-      }
+      if (row % 128 == 127) stop_if_interrupted();
+      append_row(params, kernel, row, Range{0, heads}.nth_part(task, tasks));
     }
   });
 }

@@ -10,7 +10,6 @@ constexpr int kTasksPerThread = 4;
 constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split-KV
 constexpr int kPanelsPerPlan = 1 << 14;   // and that of the tasks
 constexpr int kMinKeysPerAutomaticPart = 256;
-constexpr int kMostRowsOfSmallTile = 48;
 
 // Costs count pairs of a row and a key. Reading a key, or a row, costs as much as some pairs do.
 constexpr double kCostOfKey = 12, kCostOfRow = 16;
@@ -21,28 +20,15 @@ double cost(const Task& task) {
   return task.kv_heads.size() * (rows * keys + kCostOfKey * keys + kCostOfRow * rows);
 }
 
-Range nth_part(Range range, int64_t part, int parts) {
-  return {int(range.begin + range.size() * part / parts),
-          int(range.begin + range.size() * (part + 1) / parts)};
-}
-
 class Planner {
  public:
-  Planner(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads)
+  Planner(const PrefillParams& params, const std::vector<Task>& uncut, int panel_rows, int threads)
       : params_(params),
         panel_rows_(panel_rows),
         threads_(threads),
         spare_parts_(kSplitPartsPerThread * threads) {
-    std::vector<Task> uncut;
     double total = 0;
-    const int most_rows = ceil_div(kPanelsPerPlan, params.cache.heads) * panel_rows;
-    for (int64_t panels = 0; panels < kPanelsPerPlan && !reader.is_done();) {
-      const Range rows = reader.next_rows(most_rows);
-      if (rows.size() == 0) continue;
-      const Task& task = uncut.emplace_back(whole(reader.request(), rows));
-      total += cost(task);
-      panels += int64_t{panels_in(task)} * task.kv_heads.size();
-    }
+    for (const Task& task : uncut) total += cost(task);
     fair_cost_ = threads == 1 ? total : std::max(total / (threads * kTasksPerThread), kMinCostOfTask);
     for (const Task& task : uncut) cut_rows(task);
   }
@@ -71,20 +57,6 @@ class Planner {
     }
   }
 
-  Task whole(const Request& request, Range rows) const {
-    const bool is_small =
-        rows_sharing_keys(params_, request) <= kMostRowsOfSmallTile && !params_.batch_invariant;
-    const int tile_keys = is_small ? kSmallTileKeys : kLargeTileKeys;
-    return with_rows({request, {0, params_.cache.heads}, {}, {}, tile_keys, {}, nullptr, 0}, rows);
-  }
-
-  Task with_rows(Task task, Range packed_rows) const {
-    task.packed_rows = packed_rows;
-    task.keys = keys_of(params_, task.request, packed_rows);
-    task.tiles = {0, int(key_tiles(task).count())};
-    return task;
-  }
-
   int panels_in(const Task& task) const { return (task.packed_rows.size() - 1) / panel_rows_ + 1; }
   int fair_parts(double cost) const { return int(std::ceil(cost / fair_cost_)); }
 
@@ -94,10 +66,10 @@ class Planner {
     const int parts =
         clamped(fair_parts(cost(task) / task.kv_heads.size()), ceil_div(panels, kMaxPanelsPerTask), panels);
     for (int part = 0; part < parts; ++part) {
-      const Range own = nth_part({0, panels}, part, parts);
+      const Range own = Range{0, panels}.nth_part(part, parts);
       const int first = task.packed_rows.begin;
       const int64_t end = std::min<int64_t>(first + int64_t{own.end} * panel_rows_, task.packed_rows.end);
-      cut_heads(with_rows(task, {first + own.begin * panel_rows_, int(end)}));
+      cut_heads(with_rows(params_, task, {first + own.begin * panel_rows_, int(end)}));
     }
   }
 
@@ -105,13 +77,14 @@ class Planner {
   // several heads and reads long runs; it is cut through its keys first.
   void cut_heads(const Task& task) {
     const int heads = task.kv_heads.size();
-    const bool heads_share_tiles = task.tile_keys == kSmallTileKeys && params_.key_lists.head_stride == 0;
+    const bool heads_share_tiles = rows_sharing_keys(params_, task.request) <= kMostRowsOfSmallTile &&
+                                   params_.key_lists.head_stride == 0;
     const int most_heads = heads_share_tiles ? kMaxPanelsPerTask / panels_in(task) : 1;
     const int parts =
         clamped(fair_parts(cost(task) / most_key_parts(task)), ceil_div(heads, most_heads), heads);
     for (int part = 0; part < parts; ++part) {
       Task piece = task;
-      piece.kv_heads = nth_part(task.kv_heads, part, parts);
+      piece.kv_heads = task.kv_heads.nth_part(part, parts);
       cut_keys(piece);
     }
   }
@@ -133,7 +106,7 @@ class Planner {
     }
     const Range tiles = task.tiles;
     for (task.part = 0; task.part < parts; ++task.part) {
-      task.tiles = nth_part(tiles, task.part, parts);
+      task.tiles = tiles.nth_part(task.part, parts);
       plan_.tasks.push_back(task);
     }
   }
@@ -147,8 +120,20 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads) {
-  return Planner(params, reader, panel_rows, threads).finish();
+std::vector<Task> read_tasks(const PrefillParams& params, RequestReader& reader, int panel_rows) {
+  std::vector<Task> tasks;
+  const int most_rows = ceil_div(kPanelsPerPlan, params.cache.heads) * panel_rows;
+  for (int64_t panels = 0; panels < kPanelsPerPlan && !reader.is_done();) {
+    const Range rows = reader.next_rows(most_rows);
+    if (rows.size() == 0) continue;
+    tasks.push_back(whole_task(params, reader.request(), rows));
+    panels += int64_t{ceil_div(rows.size(), panel_rows)} * params.cache.heads;
+  }
+  return tasks;
+}
+
+Plan make_plan(const PrefillParams& params, const std::vector<Task>& tasks, int panel_rows, int threads) {
+  return Planner(params, tasks, panel_rows, threads).finish();
 }
 
 }  // namespace fmha::cpu

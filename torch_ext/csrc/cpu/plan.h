@@ -14,8 +14,10 @@ struct Plan {
   std::list<SplitResults> splits;  // a list, because tasks point into it
 };
 
-// Plans the next rows: all of them, unless they make thousands of panels. Only a cut through the keys changes
-// a result's bits, and `num_splits` = 1 forbids it.
-Plan make_plan(const PrefillParams& params, RequestReader& reader, int panel_rows, int threads);
+// A task for each of the next requests: all of them, unless they make thousands of panels.
+std::vector<Task> read_tasks(const PrefillParams& params, RequestReader& reader, int panel_rows);
+
+// Only a cut through the keys changes a result's bits, and `num_splits` = 1 forbids it.
+Plan make_plan(const PrefillParams& params, const std::vector<Task>& tasks, int panel_rows, int threads);
 
 }  // namespace fmha::cpu

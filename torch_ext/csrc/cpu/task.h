@@ -1,6 +1,7 @@
 // One thread's unit of work, and what each instruction set offers to run it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <bitset>
 #include <cstddef>
@@ -19,26 +20,54 @@ using std::size_t;
 constexpr int kMaxPanelsPerTask = 8, kMaxPanelRows = 48;
 
 // Few rows do little with a tile, so theirs must stay in the L1 cache. Many rows gain from longer sums.
-constexpr int kSmallTileKeys = 32, kLargeTileKeys = 96;
+constexpr int kSmallTileKeys = 32, kLargeTileKeys = 96, kMostRowsOfSmallTile = 48;
 
 struct Range {
   int begin, end;
 
   int size() const { return end - begin; }
+
+  Range nth_part(int64_t part, int parts) const {
+    return {int(begin + size() * part / parts), int(begin + size() * (part + 1) / parts)};
+  }
 };
 
-// The unfinished rows of tasks that differ only in their keys, as [part][KV head][packed row].
+// Rows' softmax and P.V over only some of their keys.
+class PartialRows {
+ public:
+  PartialRows() = default;
+  PartialRows(size_t rows, int channels) : channels_(channels), states_(rows), values_(rows * channels) {}
+
+  void store(size_t row, SoftmaxState state, const float* pv) {
+    states_[row] = state;
+    std::copy_n(pv, channels_, &values_[row * channels_]);
+  }
+
+  SoftmaxState state(size_t row) const { return states_[row]; }
+  const float* pv(size_t row) const { return &values_[row * channels_]; }
+
+ private:
+  int channels_ = 0;
+  std::vector<SoftmaxState> states_;
+  std::vector<float> values_;
+};
+
+// Of tasks that differ only in their keys.
 struct SplitResults {
   SplitResults(int parts, int rows_per_part, int channels)
-      : parts(parts),
-        running(parts),
-        states(size_t(parts) * rows_per_part),
-        values(states.size() * channels) {}
+      : parts(parts), running(parts), rows(size_t(parts) * rows_per_part, channels) {}
 
   const int parts;
   std::atomic<int> running;
-  std::vector<SoftmaxState> states;
-  std::vector<float> values;
+  PartialRows rows;  // as [part][KV head][packed row]
+};
+
+// A request's first keys, if other requests have them in the same pages. Earlier tasks have attended to them,
+// in one part for each set of requests that shares some.
+struct SharedPrefix {
+  uint32_t keys;                // a multiple of both sizes of tile
+  const PartialRows* results;   // as [token][query head]
+  std::vector<int> first_rows;  // the request's first token there, in each part
 };
 
 // Of a task's rows, as [KV head][packed row].
@@ -53,7 +82,9 @@ struct Task {
   Range tiles;          // as `key_tiles` numbers them
   SplitResults* split;  // null if the task has all the keys of its rows
   int part;
-  const RowSet* only_rows = nullptr;  // whose results are wanted, if not all
+  const SharedPrefix* prefix = nullptr;    // the keys before the task's own, if any
+  PartialRows* results_to_keep = nullptr;  // takes the place of `out` and `lse` if the keys are a prefix
+  const RowSet* only_rows = nullptr;       // whose results are wanted, if not all
 };
 
 inline bool has_key_lists(const PrefillParams& params) { return params.key_lists.blocks.present; }
@@ -89,6 +120,22 @@ inline KvSlot slot_of(const PrefillParams& params, const Request& request, uint3
   return PagedKv<HostAddress>(params, request.table_offset, key, max_page_table_idx).slot(params);
 }
 
+// With all the tiles that those rows may see.
+inline Task with_rows(const PrefillParams& params, Task task, Range packed_rows) {
+  task.packed_rows = packed_rows;
+  task.keys = keys_of(params, task.request, packed_rows);
+  task.tiles = {task.prefix ? int(task.prefix->keys / task.tile_keys) : 0, int(key_tiles(task).count())};
+  return task;
+}
+
+// For all KV heads.
+inline Task whole_task(const PrefillParams& params, const Request& request, Range packed_rows) {
+  const bool is_small = rows_sharing_keys(params, request) <= kMostRowsOfSmallTile && !params.batch_invariant;
+  const int tile_keys = is_small ? kSmallTileKeys : kLargeTileKeys;
+  return with_rows(params, {request, {0, params.cache.heads}, {}, {}, tile_keys, {}, nullptr, 0},
+                   packed_rows);
+}
+
 struct Kernel {
   using Run = void(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx,
                    const Task* next);
@@ -96,6 +143,9 @@ struct Kernel {
   int panel_rows;
   Run* run;
   int64_t (*run_bare_fmas)(int64_t steps);  // returns the FLOPs
+  // Divides by the descale and rounds to FP8, as core's `append_kv_channels` does.
+  void (*quantize_row)(const char* source, DType source_type, int channels, float descale, DType type,
+                       char* destination);
 };
 
 extern const Kernel kAmxKernel, kAvx512Bf16Kernel, kAvx512VnniKernel, kAvx512Kernel, kAvx2Kernel,

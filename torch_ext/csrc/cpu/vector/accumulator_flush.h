@@ -7,7 +7,7 @@
 // Within a segment each sum is rounded this often, which can cost 2^-18 of it.
 constexpr int kTilesPerSegment = 64;
 
-// One row's softmax over several ranges of keys: segments, or splits.
+// One row's softmax over several ranges of keys: segments, splits, or shared prefixes.
 class RowTotal {
  public:
   explicit RowTotal(int channels) : values_(channels) {}
@@ -20,6 +20,8 @@ class RowTotal {
     sum_ = sum_ * decay + part.sum * part_decay;
     for (size_t i = 0; i < values_.size(); ++i) values_[i] = values_[i] * decay + pv[i] * part_decay;
   }
+
+  void add(const PartialRows& parts, size_t row) { add(parts.state(row), parts.pv(row)); }
 
   SoftmaxState rounded(float* pv) const {
     std::copy(values_.begin(), values_.end(), pv);

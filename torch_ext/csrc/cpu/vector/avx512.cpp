@@ -9,6 +9,8 @@ namespace fmha::cpu {
 namespace {
 
 #include "cpu/vector/avx512.h"
+// After the primitives that they use.
+#include "cpu/vector/append.h"
 #include "cpu/vector/bare_fmas.h"
 #include "cpu/vector/int16/kernel.h"
 
@@ -21,12 +23,12 @@ struct VnniWords {
   }
 };
 
-constexpr Kernel kWithVnni{kPanelRows, run_int16_task<VnniWords>, run_bare_fmas};
+constexpr Kernel kWithVnni{kPanelRows, run_int16_task<VnniWords>, run_bare_fmas, quantize_row};
 
 }  // namespace
 }  // namespace fmha::cpu
 FMHA_END_TARGET
 
-const fmha::cpu::Kernel fmha::cpu::kAvx512Kernel{kPanelRows, run_task, run_bare_fmas};
+const fmha::cpu::Kernel fmha::cpu::kAvx512Kernel{kPanelRows, run_task, run_bare_fmas, quantize_row};
 const fmha::cpu::Kernel fmha::cpu::kAvx512VnniKernel = kWithVnni;
 #endif

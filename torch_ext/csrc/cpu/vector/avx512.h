@@ -12,6 +12,9 @@ inline Halves read_signed_bytes(const char* source) {
 inline HalfPairs read_signed_byte_pair(const char* source) {
   return HalfPairs(_mm512_cvtepi8_epi16(read<__m256i>(source)));
 }
+inline void write_low_bytes(char* destination, Ints values) {
+  write_bits(destination, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(values)));
+}
 inline Uints read_runs(const char* source, int64_t stride) {
   __m512i runs = _mm512_zextsi128_si512(read<__m128i>(source));
   runs = _mm512_inserti32x4(runs, read<__m128i>(source + stride), 1);

@@ -9,9 +9,10 @@ namespace fmha::cpu {
 namespace {
 
 #include "cpu/vector/avx512.h"
-#include "cpu/vector/bare_fmas.h"
 // After the primitives that they use.
 #include "cpu/vector/amx/prefill_panel.h"
+#include "cpu/vector/append.h"
+#include "cpu/vector/bare_fmas.h"
 #include "cpu/vector/bf16/decode_panel.h"
 #include "cpu/vector/bf16/kernel.h"
 
@@ -20,8 +21,10 @@ struct FewRowsPanel : Bf16DecodePanel {
   static constexpr int kMaxRows = 4;
 };
 
-constexpr Kernel kDotProducts{kPanelRows, run_task<Bf16DecodePanel, PrefillPanel<Bf16Words>>, run_bare_fmas};
-constexpr Kernel kMatrixUnit{kPanelRows, run_task<FewRowsPanel, AmxPrefillPanel>, run_bare_fmas};
+constexpr Kernel kDotProducts{kPanelRows, run_task<Bf16DecodePanel, PrefillPanel<Bf16Words>>, run_bare_fmas,
+                              quantize_row};
+constexpr Kernel kMatrixUnit{kPanelRows, run_task<FewRowsPanel, AmxPrefillPanel>, run_bare_fmas,
+                             quantize_row};
 
 }  // namespace
 }  // namespace fmha::cpu

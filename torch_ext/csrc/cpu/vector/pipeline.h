@@ -34,6 +34,8 @@ class Pipeline {
         tiles_[(index + 1) % 2].locate(params, task, index + 1, Panel::kKeyStep, max_page_table_idx);
         tiles_[(index + 1) % 2].prefetch(params, task.kv_heads, prefetcher_.soon);
       }
+      if (index == task.tiles.begin || index + 1 == task.tiles.end)
+        prefetcher_.hurry();  // to serve `later` too
       const KeyTile& tile = tiles_[index % 2];
       for (Panel* panel = panels_; panel < panels_end_; ++panel) {
         const bool starts_head = panel->rows.packed.begin == task.packed_rows.begin;
@@ -82,7 +84,7 @@ class Pipeline {
   // A short task would spend much of its time waiting for its q, its first tile and its output.
   void prefetch_ends(const PrefillParams& params, const Task& task, const Task* next) {
     prefetcher_.later.clear();
-    prefetch_rows(params, task, params.out, prefetcher_.later);
+    if (!task.results_to_keep) prefetch_rows(params, task, params.out, prefetcher_.later);
     if (!next || next->tiles.size() == 0) return;
     tiles_[0].locate(params, *next, next->tiles.begin, Panel::kKeyStep, max_page_table_idx_of(params, *next));
     prefetch_start(params, *next, tiles_[0], prefetcher_.later);
@@ -147,7 +149,7 @@ class Pipeline {
   typename Panel::Scores scores_;
   alignas(64) Fp32Row scratch_[kLanes];
   // A GEMM's last block may read rows past the tile's end. Their scores are never used.
-  alignas(64) Fp32Row k_buffer_[kLargeTileKeys + 16], v_buffer_[kLargeTileKeys];
+  alignas(64) Fp32Row k_buffer_[kLargeTileKeys + 2 * kLanes], v_buffer_[kLargeTileKeys];
 };
 
 // A pipeline is all the scratch memory, and each thread keeps its own from call to call. It is taken while in

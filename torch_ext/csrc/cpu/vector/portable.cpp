@@ -27,6 +27,11 @@ Halves read_signed_bytes(const char* source) {
   return __builtin_convertvector(read<Bytes>(source), Halves);
 }
 
+void write_low_bytes(char* destination, Ints values) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  write_bits(destination, __builtin_convertvector(values, Bytes));
+}
+
 #if defined(__aarch64__)
 constexpr int kRegisters = 32;
 
@@ -51,11 +56,12 @@ Halves to_f16(Floats values) {
 }
 #endif
 
+#include "cpu/vector/append.h"
 #include "cpu/vector/bare_fmas.h"
 #include "cpu/vector/fp32/kernel.h"
 
 }  // namespace
 
-const Kernel kPortableKernel{kPanelRows, run_task, run_bare_fmas};
+const Kernel kPortableKernel{kPanelRows, run_task, run_bare_fmas, quantize_row};
 
 }  // namespace fmha::cpu

@@ -109,53 +109,35 @@ class PrefillPanel {
   // As many sums as the registers hold. Rows of channels are padded to a multiple of each count.
   static constexpr int scalars_for(int vectors) { return vectors == 1 ? larger(kLanes, 8) : kRegisters / 4; }
 
-  template <int kScalarStride, int kStepStride, class GemmWords, int kScalars, int kVectors>
+  // Each step of `depth` takes a word of each scalar's row, and the vectors at `lanes`.
+  template <int kScalarStride, int kStepStride, int kLanesStride = kPanelRows, class GemmWords, int kScalars,
+            int kVectors>
   FMHA_ALWAYS_INLINE static void multiply(MicroKernel<GemmWords, kScalars, kVectors>& gemm,
-                                          const float* scalars, const float (*lanes)[kPanelRows], int depth,
+                                          const float* scalars, const float* lanes, int depth,
                                           Prefetcher& prefetcher) {
     // Narrower vectors take more steps over a tile, and the requests should last through it.
     constexpr int kStepsPerPrefetch = (kVectors == kPanelVectors ? 128 : 64) / kLanes;
     do {
       prefetcher.step();
-      const auto pause = lanes + smaller(depth, kStepsPerPrefetch);
+      const float* const pause = lanes + smaller(depth, kStepsPerPrefetch) * kLanesStride;
       do {
         Floats vectors[kVectors];
         FMHA_UNROLLED
-        for (int j = 0; j < kVectors; ++j) vectors[j] = read(*lanes + j * kLanes);
+        for (int j = 0; j < kVectors; ++j) vectors[j] = read(lanes + j * kLanes);
         gemm.template add<kScalarStride>(scalars, vectors);
         scalars += kStepStride;
-      } while (++lanes != pause);
+      } while ((lanes += kLanesStride) != pause);
     } while ((depth -= kStepsPerPrefetch) > 0);
   }
 
   template <int kVectors>
   FMHA_NO_INLINE void gemm_qk(BufferedRows k, int keys, Scores& scores, Prefetcher& prefetcher) const {
-    if constexpr (Words::kElements == 1) {
-      if (rows.params->q.type == DType::f32)
-        return gemm_qk_compensated<kVectors>(k, keys, scores, prefetcher);
-    }
     constexpr int kKeys = scalars_for(kVectors);
     for (int64_t key = 0; key < keys; key += kKeys) {
       MicroKernel<Words, kKeys, kVectors> gemm;
-      multiply<kRowStride, 1>(gemm, k.rows[key], q_, words_of(rows.params->q.channels), prefetcher);
+      multiply<kRowStride, 1>(gemm, k.rows[key], *q_, words_of(rows.params->q.channels), prefetcher);
       Words::scale_scores(gemm.sums, rows.q_factor, k.descales ? k.descales + key : nullptr);
       gemm.template write_to<kPanelRows>(scores.by_key[key]);
-    }
-  }
-
-  template <int kVectors>
-  FMHA_NO_INLINE void gemm_qk_compensated(BufferedRows k, int keys, Scores& scores,
-                                          Prefetcher& prefetcher) const {
-    constexpr int kKeys = scalars_for(kVectors);
-    const int channels = rows.params->q.channels;
-    for (int64_t key = 0; key < keys; key += kKeys) {
-      MicroKernel<Words, kKeys, kVectors> gemm;
-      gemm.template write_to<kPanelRows>(scores.by_key[key]);
-      for (int first = 0; first < channels; first += kProductsPerCarry) {
-        multiply<kRowStride, 1>(gemm, k.rows[key] + first, q_ + first,
-                                smaller(kProductsPerCarry, channels - first), prefetcher);
-        gemm.template carry_to<kPanelRows>(scores.by_key[key]);
-      }
     }
   }
 
@@ -190,7 +172,7 @@ class PrefillPanel {
     Words::template pack_probabilities<kVectors>(p.by_key, keys, v.descales);
     for (int64_t channel = 0; channel < rows.params->out.channels; channel += kChannels) {
       MicroKernel<Words, kChannels, kVectors> gemm;
-      multiply<1, kRowStride>(gemm, &v.rows[0][channel], p.by_key, words_of(keys), prefetcher);
+      multiply<1, kRowStride>(gemm, &v.rows[0][channel], *p.by_key, words_of(keys), prefetcher);
       add_to_output(gemm.sums, channel);
     }
   }

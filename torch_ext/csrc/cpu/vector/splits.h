@@ -1,4 +1,4 @@
-// Split-KV: joins, by their log-sum-exp, the tasks that share rows but not keys.
+// Joins, by their log-sum-exp, the tasks that share rows but not keys: those of split-KV and shared prefixes.
 #pragma once
 
 #include "cpu/vector/accumulator_flush.h"
@@ -19,6 +19,20 @@ inline bool is_out_of_range(const float* pv, int channels) {
   return channel == channels || !std::isfinite(pv[channel]);
 }
 
+// Takes a row's result over all the keys after its shared prefix.
+inline void write_row(const Task& task, const PanelRows& rows, int row, SoftmaxState state, const float* pv) {
+  if (!task.prefix) return rows.write_result(row, state, pv);
+  const auto index_from = [&](size_t first_row) {
+    return (first_row + rows.token(row)) * rows.params->heads + rows.head(row);
+  };
+  if (task.results_to_keep) return task.results_to_keep->store(index_from(task.request.first_row), state, pv);
+  RowTotal total(rows.params->out.channels);
+  for (const int first_row : task.prefix->first_rows) total.add(*task.prefix->results, index_from(first_row));
+  total.add(state, pv);
+  Fp32Row values = {};
+  rows.write_result(row, total.rounded(values), values);
+}
+
 // Writes a row's result, or keeps it for `join_parts`.
 struct FinishRow {
   const Task& task;
@@ -28,22 +42,16 @@ struct FinishRow {
     if (task.only_rows && !(*task.only_rows)[split_index(task, 0, rows, row)]) return;
     if (left && state.sum > 0.0f && is_out_of_range(pv, rows.params->out.channels))
       return void(left->set(split_index(task, 0, rows, row)));
-    if (!task.split) return rows.write_result(row, state, pv);
-    const size_t index = split_index(task, task.part, rows, row), channels = rows.params->out.channels;
-    task.split->states[index] = state;
-    std::copy_n(pv, channels, &task.split->values[index * channels]);
+    if (!task.split) return write_row(task, rows, row, state, pv);
+    task.split->rows.store(split_index(task, task.part, rows, row), state, pv);
   }
 };
 
 // In the order of the parts, whichever finished last.
 inline void join_parts(const Task& task, const PanelRows& rows, int row) {
-  const SplitResults& split = *task.split;
-  const int channels = rows.params->out.channels;
-  RowTotal total(channels);
-  for (int part = 0; part < split.parts; ++part) {
-    const size_t index = split_index(task, part, rows, row);
-    total.add(split.states[index], &split.values[index * channels]);
-  }
+  RowTotal total(rows.params->out.channels);
+  for (int part = 0; part < task.split->parts; ++part)
+    total.add(task.split->rows, split_index(task, part, rows, row));
   Fp32Row values = {};
-  rows.write_result(row, total.rounded(values), values);
+  write_row(task, rows, row, total.rounded(values), values);
 }

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "cpu/vector/fp32/decode_panel.h"
+#include "cpu/vector/fp32/prefill_panel.h"
 #include "cpu/vector/pipeline.h"
 
 void run_task(const PrefillParams& params, const Task& task, MaxPageTableIdx max_page_table_idx,
               const Task* next) {
-  run_in_panels<Fp32DecodePanel, PrefillPanel<Fp32Words>>(params, task, max_page_table_idx, next);
+  run_in_panels<Fp32DecodePanel, Fp32PrefillPanel>(params, task, max_page_table_idx, next);
 }

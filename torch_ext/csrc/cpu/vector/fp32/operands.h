@@ -26,7 +26,7 @@ class ConvertedRows {
       float descales[kLargeTileKeys];
       if (has_descales) tile.read_descales(head, descales);
       for (int64_t i = 0; i < count; ++i) {
-        if (i % 2 == 0) prefetcher.step();
+        prefetcher.step();
         const char* const coming = rows[smaller(i + 4, count - 1)];  // from the L2 cache
         for (int64_t byte = 0; byte < channels * element_size(kType); byte += kLineBytes)
           __builtin_prefetch(coming + byte);
@@ -101,12 +101,15 @@ class RowPointers {
                                    Prefetcher& prefetcher) {
       constexpr int kSize = element_size(kType), kCopySize = larger(kSize, 2);
       const int64_t whole = channels / kPairLanes * kPairLanes;
+      Prefetcher::Pace pace(prefetcher);
       for (int64_t key = 0; key < count; ++key) {
-        if (key % 4 == 0) prefetcher.step();
         char* const copy = reinterpret_cast<char*>(buffer[key]);
         const char* const source = std::exchange(rows[key], copy);
         FMHA_UNROLLED_BY(4)
-        for (int64_t i = 0; i < whole; i += kPairLanes) pair<kType>(source + i * kSize, copy + i * kCopySize);
+        for (int64_t i = 0; i < whole; i += kPairLanes) {
+          pace.keep<kPairLanes * kSize>(uint64_t(i) / kPairLanes);
+          pair<kType>(source + i * kSize, copy + i * kCopySize);
+        }
         if (whole == channels) continue;
         char tail[kPairLanes * kSize] = {};
         for (int64_t i = whole; i < channels; i += kHeadSizeStep)

@@ -2,13 +2,12 @@
 // the error bound of `lse` leaves no room to round q or K.
 #pragma once
 
-#include "cpu/vector/fp32/operands.h"
+#include "cpu/vector/fp32/prefill_panel.h"
 #include "cpu/vector/int16/values.h"
-#include "cpu/vector/prefill_panel.h"
 
 // `Words` multiplies words of two int16 into int32 sums.
 template <class Words>
-class Int16PrefillPanel : public PrefillPanel<Fp32Words> {
+class Int16PrefillPanel : public Fp32PrefillPanel {
  public:
   using Values = Int16Values;
   static constexpr bool kHasLessRange = true;
@@ -59,7 +58,7 @@ class Int16PrefillPanel : public PrefillPanel<Fp32Words> {
     quantize(p, v.descales, keys, descales);
     for (int64_t channel = 0; channel < rows.params->out.channels; channel += kChannels) {
       MicroKernel<Words, kChannels, kVectors> gemm;
-      multiply<1, kRowStride>(gemm, &v.rows[0][channel], p.by_key, ceil_div(keys, 2), prefetcher);
+      multiply<1, kRowStride>(gemm, &v.rows[0][channel], *p.by_key, ceil_div(keys, 2), prefetcher);
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
         FMHA_UNROLLED
