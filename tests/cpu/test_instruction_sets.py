@@ -12,7 +12,7 @@ from fmha._core import library
 from tests.helpers import run_python
 
 ON_X86 = platform.machine() == "x86_64"
-KERNEL_TESTS = ("tests/cpu/test_kernel.py", "tests/ops/test_batch_invariant.py", "-k", "cpu")
+KERNEL_TESTS = ("tests/cpu", "tests/ops/test_batch_invariant.py", "-k", "cpu and not test_instruction_sets")
 
 
 def runnable_sets():

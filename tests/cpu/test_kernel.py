@@ -8,7 +8,7 @@ import torch
 
 import fmha
 from fmha.testing import assert_close, make_batch
-from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, FP32, assert_same_bits, by_token, simple
+from tests.helpers import BF16, E4M3, E4M3_FNUZ, FP16, FP32, assert_same_bits, bits, by_token, simple
 
 E5M2 = torch.float8_e5m2
 
@@ -262,6 +262,18 @@ def test_fp8_matmul_computes_as_usual():
 def test_more_splits_than_the_scratch_holds(set_threads):
     set_threads(2)
     check(make_batch([1] * 12 + [60], [700] * 13, heads=2, head_dim=16, dtype=FP32, num_splits=1000))
+
+
+@pytest.mark.parametrize("descale", [None, 0.3, -7.0])
+@pytest.mark.parametrize("cache_dtype", [E4M3, E4M3_FNUZ, E5M2])
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+def test_every_value_is_appended_as_torch_rounds_it(dtype, cache_dtype, descale):
+    rows = torch.arange(2**16).to(torch.int16).view(dtype).view(-1, 1, 256)
+    cache, largest = torch.zeros(rows.shape).to(cache_dtype), torch.finfo(cache_dtype).max
+    fmha.append_kv(rows, None, cache, None, torch.arange(len(rows)), k_descale=descale)
+    expected = (rows.float() / torch.tensor([descale or 1.0])).clamp(-largest, largest).to(cache_dtype)
+    assert torch.equal(cache.float().isnan(), rows.isnan())
+    assert torch.equal(bits(cache)[~rows.isnan()], bits(expected)[~rows.isnan()])
 
 
 def test_of_two_rows_with_one_slot_the_later_is_kept(set_threads):

@@ -7,6 +7,7 @@ namespace fmha::cpu {
 namespace {
 
 constexpr int kTasksPerThread = 4;
+constexpr int kMostHeadsPerTask = 8;      // two tiles of them must fit in the L2 cache
 constexpr int kSplitPartsPerThread = 32;  // bounds the scratch of split-KV
 constexpr int kPanelsPerPlan = 1 << 14;   // and that of the tasks
 constexpr int kMinKeysPerAutomaticPart = 256;
@@ -58,13 +59,14 @@ class Planner {
   }
 
   int panels_in(const Task& task) const { return (task.packed_rows.size() - 1) / panel_rows_ + 1; }
+  int most_panels() const { return kMaxTaskRows / panel_rows_; }
   int fair_parts(double cost) const { return int(std::ceil(cost / fair_cost_)); }
 
   // A task converts each key once for all its panels, so it takes as many as fairness allows.
   void cut_rows(const Task& task) {
     const int panels = panels_in(task);
     const int parts =
-        clamped(fair_parts(cost(task) / task.kv_heads.size()), ceil_div(panels, kMaxPanelsPerTask), panels);
+        clamped(fair_parts(cost(task) / task.kv_heads.size()), ceil_div(panels, most_panels()), panels);
     for (int part = 0; part < parts; ++part) {
       const Range own = Range{0, panels}.nth_part(part, parts);
       const int first = task.packed_rows.begin;
@@ -79,7 +81,8 @@ class Planner {
     const int heads = task.kv_heads.size();
     const bool heads_share_tiles = rows_sharing_keys(params_, task.request) <= kMostRowsOfSmallTile &&
                                    params_.key_lists.head_stride == 0;
-    const int most_heads = heads_share_tiles ? kMaxPanelsPerTask / panels_in(task) : 1;
+    const int most_heads =
+        heads_share_tiles ? smaller(most_panels() / panels_in(task), kMostHeadsPerTask) : 1;
     const int parts =
         clamped(fair_parts(cost(task) / most_key_parts(task)), ceil_div(heads, most_heads), heads);
     for (int part = 0; part < parts; ++part) {

@@ -17,7 +17,8 @@ using std::size_t;
 
 // The query heads of one KV head are packed into rows: packed row i is token i / group, head i % group.
 // A panel is the packed rows (GQA: tokens x the query heads of one KV head) that share one pass of the GEMMs.
-constexpr int kMaxPanelsPerTask = 8, kMaxPanelRows = 48;
+// A task converts each key once for all its panels, and their q and output must stay in the L2 cache.
+constexpr int kMaxTaskRows = 384;
 
 // Few rows do little with a tile, so theirs must stay in the L1 cache. Many rows gain from longer sums.
 constexpr int kSmallTileKeys = 32, kLargeTileKeys = 96, kMostRowsOfSmallTile = 48;
@@ -71,7 +72,7 @@ struct SharedPrefix {
 };
 
 // Of a task's rows, as [KV head][packed row].
-using RowSet = std::bitset<kMaxPanelsPerTask * kMaxPanelRows>;
+using RowSet = std::bitset<kMaxTaskRows>;
 
 // Keys are numbered by their positions; with `key_indices`, by their places in the list.
 struct Task {

@@ -34,6 +34,7 @@ struct CacheTile {
   const CacheView* view;
   const DescaleView* descale;
   const Slot* slots;
+  uint32_t first_key;
   int request, count;
   bool is_all_live;
   const char* rows[kLargeTileKeys];  // of head 0; null if the slot is dead
@@ -114,6 +115,7 @@ class KeyTile {
     v.view = &params.cache.v, v.descale = &params.cache.v_descale;
     k.slots = v.slots = slots_;
     k.request = v.request = task.request.index;
+    k.first_key = v.first_key = keys.first;
     k.count = v.count = keys.count;
   }
 

@@ -8,7 +8,7 @@
 #include "cpu/vector/shuffles.h"
 
 constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes;
-static_assert(kPanelRows <= kMaxPanelRows);
+constexpr int kMaxPanelsPerTask = kMaxTaskRows / kPanelRows;
 
 template <class Words>
 class PrefillPanel {

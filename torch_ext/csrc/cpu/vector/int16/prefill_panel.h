@@ -21,32 +21,38 @@ class Int16PrefillPanel : public Fp32PrefillPanel {
   // In place: row i becomes the words of keys 2i and 2i + 1, each P times its key's descale. Each lane gets
   // the least power of two for a descale that keeps every integer below 2^15 and their sum below 2^16. V's
   // integers are below 2^15, so no sum of products overflows.
+  //
+  // The integers are the differences of the rounded running sum. Rounded one by one, many small ones would
+  // all be lost.
   template <int kVectors>
   FMHA_ALWAYS_INLINE static void quantize(Scores& p, const float* key_descales, int keys,
                                           Floats (&descales)[kVectors]) {
-    constexpr float kRoomToRound = 1 + 0x1p-9f;  // for half a unit of each key
-    constexpr float kLeastBound = 0x1p-110f;     // so that a descale and its reciprocal are normal
-    static_assert(kLargeTileKeys / 2 < (1 << 16) * (1 - 1 / kRoomToRound));
+    constexpr float kLeastBound = 0x1p-110f;  // so that a descale and its reciprocal are normal
+    const Floats rounder = splat(0x1.8p23f);  // adding this leaves an integer in the low bits
     Floats sums[kVectors] = {}, maxima[kVectors] = {}, factors[kVectors];
+    Uints before[kVectors];
     for (int64_t key = 0; key < keys; ++key) {
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
         const Floats weight = read(&p.at(j * kLanes, key)) * key_descales[key];
-        write(&p.at(j * kLanes, key), weight);
         sums[j] += weight, maxima[j] = max_or_second(weight, maxima[j]);
+        write(&p.at(j * kLanes, key), sums[j]);
       }
     }
     for (int j = 0; j < kVectors; ++j) {
       const Floats bound = max_or_second(2.0f * maxima[j] + kLeastBound, sums[j]);  // NaN if the sum is
       descales[j] = power_of_two_below(bound * kRoomToRound) * 0x1p-15f;
       factors[j] = 1.0f / descales[j];
-      write(&p.at(j * kLanes, keys), Floats{});  // an odd key's partner
+      before[j] = Uints(rounder);
+      write(&p.at(j * kLanes, keys), sums[j]);  // an odd key's partner
     }
     for (int64_t key = 0; key < keys; key += 2) {
       FMHA_UNROLLED
       for (int j = 0; j < kVectors; ++j) {
-        const Floats even = read(&p.at(j * kLanes, key)), odd = read(&p.at(j * kLanes, key + 1));
-        write(&p.at(j * kLanes, key / 2), to_int16_pairs(even, factors[j], odd, factors[j]));
+        const Uints even = Uints(multiply_add(read(&p.at(j * kLanes, key)), factors[j], rounder)),
+                    odd = Uints(multiply_add(read(&p.at(j * kLanes, key + 1)), factors[j], rounder));
+        write(&p.at(j * kLanes, key / 2), Floats((even - before[j]) | (odd - even) << 16));
+        before[j] = odd;
       }
     }
   }

@@ -7,12 +7,8 @@
 // The greatest power of two that is at most `x`, which must be normal. It is infinite if `x` is not finite.
 FMHA_ALWAYS_INLINE Floats power_of_two_below(Floats x) { return Floats(Uints(x) & 0x7F800000); }
 
-// Words of two integers: each value times its factor, rounded to nearest even. Both must fit in 16 bits.
-FMHA_ALWAYS_INLINE Floats to_int16_pairs(Floats low, Floats low_factor, Floats high, Floats high_factor) {
-  const Floats rounder = splat(0x1.8p23f);  // adding this leaves the integer in the low bits
-  return Floats((Uints(multiply_add(low, low_factor, rounder)) & 0xFFFF) |
-                Uints(multiply_add(high, high_factor, rounder)) << 16);
-}
+// A bound times this leaves room for its integer to be rounded up.
+constexpr float kRoomToRound = 1 + 0x1p-14f;
 
 // A word is one channel of two keys. Each key has a descale of its own, so an outlier token costs the others
 // nothing. That is a power of two, so a bf16 is exact unless its key has a channel 128 times as large.
@@ -29,11 +25,12 @@ class Int16Values {
       write(descales_ + first, descales);
       for (int64_t i = 0; i < count; i += 2) {
         const float *const even = buffer[first + i], *const odd = buffer[first + i + 1];
-        const Floats even_factor = splat(factors[i]), odd_factor = splat(factors[i + 1]);
+        const Rounding of_even(factors[i], tile.first_key + first + i),
+            of_odd(factors[i + 1], tile.first_key + first + i + 1);
         float* const words = buffer[(first + i) / 2];
         for (int64_t channel = 0; channel < channels; channel += kLanes)
           write(words + channel,
-                to_int16_pairs(read(even + channel), even_factor, read(odd + channel), odd_factor));
+                Floats((of_even(read(even + channel)) & 0xFFFF) | of_odd(read(odd + channel)) << 16));
       }
     }
     words_ = buffer;
@@ -42,6 +39,22 @@ class Int16Values {
   BufferedRows from(int key) const { return {words_ + key / 2, descales_ + key}; }
 
  private:
+  // Rounds down after adding a fraction that varies from key to key (dither). A value that many keys have
+  // would otherwise give them all one error, which a long sum does not average out.
+  class Rounding {
+   public:
+    FMHA_ALWAYS_INLINE Rounding(float factor, uint32_t key)
+        : factor_(splat(factor)), addend_(splat(0x1.8p17f + float(key * 37 % 64) / 64)) {}
+
+    // The integers are the low 16 bits. The sum keeps six bits of their fractions.
+    FMHA_ALWAYS_INLINE Uints operator()(Floats values) const {
+      return Uints(multiply_add(values, factor_, addend_)) >> 6;
+    }
+
+   private:
+    Floats factor_, addend_;
+  };
+
   // A lane for each key. An infinity or a NaN in a key makes its descale infinite.
   FMHA_ALWAYS_INLINE static Floats descales_of(const Fp32Row* rows, int64_t count, int64_t channels) {
     Floats largest[kLanes];
@@ -56,7 +69,6 @@ class Int16Values {
     return max_or_second(maxima_of_lanes(largest), splat(kLeastMagnitude)) * 0x1p-14f;
   }
 
-  static constexpr float kRoomToRound = 1 + 0x1p-14f;  // so that no value rounds up to 2^15
   static constexpr float kLeastMagnitude = 0x1p-100f;  // so that a descale and its reciprocal are normal
 
   ConvertedRows converted_;
