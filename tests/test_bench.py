@@ -1,6 +1,8 @@
 import importlib.util
 import itertools
 import json
+import os
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -10,9 +12,11 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import fmha
-from fmha.bench import cpu_peers, gpu_peers, mla_peer, sdpa_peer, timing
+from fmha.bench import cpu_peers, gpu_peers, mla_peer, plot, sdpa_peer, timing
 from fmha.bench.checks import WrongOutput
-from fmha.bench.measure import measure
+from fmha.bench.load import OtherLoad
+from fmha.bench.measure import Result, Timing, measure
+from fmha.bench.report import Report
 from fmha.bench.routes import OURS, Call, Route
 from fmha.bench.workloads import Shape, Workload, make_workload, parse_requests, split_workloads
 from fmha.cli import main
@@ -51,6 +55,64 @@ def test_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert f"{first['speedup']:.2f}x" in printed.out
     assert "3:20" in printed.err
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def report_of(*results):
+    return Report("machine", CPU, Shape(), timing.Ceilings(1e11, 1e10, 2e10), list(results))
+
+
+def result_of(name, ours, peer, **fields):
+    return Result(
+        make_workload(name, Shape(), False),
+        Timing("fmha", "", ours),
+        [Timing("peer", "", peer)],
+        {},
+        **fields,
+    )
+
+
+def test_the_plot_shows_speed_ups_and_decodes_beside_the_memory_ceiling():
+    decode = result_of("decode", [0.01], [0.04])
+    speedups, bandwidths = plot.draw(report_of(result_of("prefill", [2.0], [3.0]), decode)).axes
+    assert [bar.get_height() for bar in speedups.patches] == [1.5, 4.0]
+    gigabytes = decode.workload.least_bytes / 1e9
+    assert [bar.get_height() for bar in bandwidths.patches] == pytest.approx(
+        [gigabytes / 0.01, gigabytes / 0.04]
+    )
+    assert list(bandwidths.lines[0].get_ydata()) == [20, 20]
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        (result_of("decode", [1.0, 1.1, 9.0], [2.0, 2.0, 2.4], other_load=0.05), None),
+        (result_of("decode", [1.0], [2.0], other_load=0.5), "other work took 50% of the threads' time"),
+        (
+            result_of("decode", [1.0], [3.0, 2.0, 3.0]),
+            "peer's median sample took 50% longer than its fastest",
+        ),
+    ],
+)
+def test_says_when_the_machine_was_too_busy(result, cause):
+    report = report_of(result)
+    assert report.table().endswith(f"decode: the machine was too busy for these figures: {cause}") == bool(
+        cause
+    )
+    assert json.loads(report.json())["workloads"][0]["too_busy"] == cause
+
+
+def test_notices_another_process_on_its_core(set_threads):
+    cores = os.sched_getaffinity(0)
+    set_threads(1)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        load = OtherLoad()
+        subprocess.run(
+            [sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"], check=True
+        )
+        assert load.share() > 0.5
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 @pytest.mark.parametrize(

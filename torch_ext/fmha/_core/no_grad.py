@@ -49,7 +49,8 @@ def bump_versions(written: Sequence[int], args: Sequence[Any]) -> None:
 
 def register() -> None:
     for name in ("batch_prefill", "merge_states", *MUTATING_OPS):
-        _ops[name] = operator(name), operator(no_grad_name(name)), written_positions(operator(name))
+        # `op` is the binding that an overload's `__call__` would forward to.
+        _ops[name] = operator(name), operator(no_grad_name(name)).op, written_positions(operator(name))
         _registrations.impl(no_grad_name(name), torch.library.fallthrough_kernel, "Autograd")
         # Dispatch modes, tensor subclasses, TorchScript and devices without a kernel get the op itself.
         for key in ("Python", "Tracer", "CompositeExplicitAutograd"):

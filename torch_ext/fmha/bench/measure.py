@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from fmha import explain
 
 from .checks import OurOutput, WrongOutput
+from .load import OtherLoad
 from .routes import OURS, Call, Route, captured
 from .timing import seconds_per_call
 from .workloads import Workload
@@ -16,6 +18,8 @@ from .workloads import Workload
 _GPU_ROTATION_BYTES = 1 << 30  # four times the largest GPU cache
 _MOST_COPIES = 32
 _CONTENDER_SLOWDOWN = 1.5  # a route that starts this far behind its peer's best is dropped
+_MOST_OTHER_LOAD = 0.1
+_MOST_SPREAD = 0.25
 
 
 @dataclass
@@ -37,11 +41,24 @@ class Result:
     peers: list[Timing]
     failures: dict[str, str]  # why a route was left out
     kernels: list[str] = field(default_factory=list)  # ours, as fmha.explain names them
+    other_load: float = 0.0  # on a CPU: the share of the threads' time that other work took
 
     @property
     def speedup(self) -> float | None:
         """Over the fastest peer."""
         return min(peer.seconds for peer in self.peers) / self.ours.seconds if self.peers else None
+
+    @property
+    def doubt(self) -> str | None:
+        """Why these times may not hold on an idle machine."""
+        if self.other_load > _MOST_OTHER_LOAD:
+            return f"other work took {self.other_load:.0%} of the threads' time"
+        # A neighbour that shares only the caches or the memory shows in nothing but the samples.
+        for timing in (self.ours, *sorted(self.peers, key=lambda peer: peer.seconds)[:1]):
+            spread = median_low(timing.samples) / timing.seconds - 1
+            if spread > _MOST_SPREAD:
+                return f"{timing.peer}'s median sample took {spread:.0%} longer than its fastest"
+        return None
 
 
 def measure(
@@ -57,6 +74,7 @@ def measure(
     With `graph`, each route's calls are captured, and their replays are checked and timed.
     """
     progress("inputs")
+    load = OtherLoad()
     copies = 1 if device.type == "cpu" else min(-(-_GPU_ROTATION_BYTES // workload.least_bytes), _MOST_COPIES)
     batches = [workload.make_batch(device) for _ in range(copies)]
 
@@ -93,7 +111,10 @@ def measure(
     for call in our_calls:  # a race may show only under load
         our_output.compare_with_repeat(call.rows())
     best_peers = list(_best_by_peer([timing for timing, _ in entrants[1:]]).values())
-    return Result(workload, ours, best_peers, failures, explain(*batches[0].args, **batches[0].options))
+    kernels = explain(*batches[0].args, **batches[0].options)
+    return Result(
+        workload, ours, best_peers, failures, kernels, load.share() if device.type == "cpu" else 0.0
+    )
 
 
 def _best_by_peer(timings: list[Timing]) -> dict[str, Timing]:

@@ -1,10 +1,9 @@
-"""A run's figures as a Markdown table, JSON or a plot."""
+"""A run's figures as a Markdown table or as JSON."""
 
 import json
 import platform
 import re
 from dataclasses import asdict, dataclass
-from io import BytesIO
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -49,7 +48,7 @@ class Report:
 
     def table(self) -> str:
         unit, scale = self._unit
-        peers = self._peer_names
+        peers = self.peer_names
         header = [
             "workload",
             "fmha ms",
@@ -72,7 +71,7 @@ class Report:
                 ]
             )
         markdown = tabulate(rows, header, tablefmt="github", disable_numparse=True)
-        lines = [self.machine, self._setting, self._ceilings_line(), "", markdown, ""]
+        lines = [self.machine, self.setting, self._ceilings_line(), "", markdown, ""]
         if self.mean_speedup:
             apart = [r.workload.name for r in self.results if not r.workload.is_in_mean]
             but = f", without {', '.join(apart)}" if apart else ""
@@ -87,6 +86,11 @@ class Report:
             lines += [
                 f"{result.workload.name}: left out {name}: {why}" for name, why in result.failures.items()
             ]
+        for result in self.results:
+            if result.doubt:
+                lines.append(
+                    f"{result.workload.name}: the machine was too busy for these figures: {result.doubt}"
+                )
         return "\n".join(lines)
 
     def json(self) -> str:
@@ -108,6 +112,7 @@ class Report:
                 "peers": [timing(peer) for peer in result.peers],
                 "left_out": result.failures,
                 "speedup": result.speedup,
+                "too_busy": result.doubt,
                 **{f"share_of_{name.lower()}": share for name, share in self._shares(result).items()},
             }
             for result in self.results
@@ -122,32 +127,8 @@ class Report:
         }
         return json.dumps(fields, indent=1) + "\n"
 
-    def plot(self, file_format: str) -> bytes:
-        from matplotlib.figure import Figure
-
-        unit, scale = self._unit
-        names = ["fmha", *self._peer_names]
-        figure = Figure(figsize=(max(8, 1.3 * len(self.results)), 4.5), layout="constrained")
-        axes = figure.subplots()
-        width = 0.8 / len(names)
-        for column, name in enumerate(names):
-            bars = [
-                (index - 0.4 + (column + 0.5) * width, result.workload.flops / timing.seconds / scale)
-                for index, result in enumerate(self.results)
-                for timing in (result.ours, *result.peers)
-                if timing.peer == name
-            ]
-            axes.bar([x for x, _ in bars], [height for _, height in bars], width, label=name)
-        axes.axhline(self.ceilings.matmul_flops / scale, color="gray", linestyle="--", label="matmul")
-        axes.set_xticks(range(len(self.results)), [result.workload.name for result in self.results])
-        axes.set_ylabel(unit)
-        axes.set_title(f"{self.machine}\n{self._setting}", fontsize="medium")
-        figure.legend(loc="outside right upper")
-        figure.savefig(image := BytesIO(), format=file_format)
-        return image.getvalue()
-
     @property
-    def _setting(self) -> str:
+    def setting(self) -> str:
         return f"{self.shape}, graph replay" if self.graph else str(self.shape)
 
     @property
@@ -155,7 +136,7 @@ class Report:
         return ("GFLOP/s", 1e9) if self.device.type == "cpu" else ("TFLOP/s", 1e12)
 
     @property
-    def _peer_names(self) -> list[str]:
+    def peer_names(self) -> list[str]:
         return list(dict.fromkeys(peer.peer for result in self.results for peer in result.peers))
 
     def _shares(self, result: Result) -> dict[str, float]:

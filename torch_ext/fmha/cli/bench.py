@@ -68,7 +68,9 @@ def run(args: argparse.Namespace) -> int:
         with args.json.open(mode) as file:
             file.write(report.json().encode())
     if args.plot:
-        image = report.plot(args.plot.suffix[1:])
+        from fmha.bench import plot
+
+        image = plot.image(report, args.plot.suffix[1:])
         with args.plot.open(mode) as file:
             file.write(image)
     return 0
