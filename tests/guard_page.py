@@ -16,6 +16,8 @@ import torch
 import fmha
 from tests.helpers import run_python
 
+_GUARDED = ("key_spans", "key_indices", "attn_mask")
+
 
 def guarded(tensor):
     """A dense copy of a non-empty tensor, on its device, that ends at an unreadable page."""
@@ -24,12 +26,12 @@ def guarded(tensor):
 
 
 def _with_guarded_indices(args, options):
-    chosen = {name: guarded(options[name]) for name in ("key_spans", "key_indices") if name in options}
+    chosen = {name: guarded(options[name]) for name in _GUARDED if name in options}
     return (*args[:4], guarded(args[4])), options | chosen
 
 
 def run_guarded(backend, batches):
-    """Each batch's `(out, lse)`, computed with its page table, spans and key lists guarded."""
+    """Each batch's `(out, lse)`, computed with its page table, spans, key lists and mask guarded."""
     if backend.device == "cpu":
         calls = (_with_guarded_indices(batch.args, batch.options) for batch in batches)
         return [backend.batch_prefill(*args, **options) for args, options in calls]

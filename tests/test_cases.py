@@ -124,6 +124,7 @@ def layouts_of(batch):
             "key_block_size": 3,
             "dtype": E5M2,
         },
+        {"attn_mask": torch.randn(2, 1, 99, 3).mT.expand(-1, 2, -1, -1)},
         {
             "mask_density": 0.5,
             "q_offsets": [5, -1],

@@ -18,12 +18,13 @@ enum Feature : unsigned {
   kKeyLists = 1 << 10,
   kValuesInsideKeys = 1 << 11,  // a permission: a kernel without it may still take the call
   kSpansWithSinks = 1 << 12,    // `key_spans` and `sink_tokens`
+  kAttnMask = 1 << 13,
 };
 
 constexpr const char* kFeatureNames[] = {
-    "vectorized_cache", "slot_descales",    "soft_cap",        "alibi",      "custom_mask",
-    "batch_invariant",  "unusual_soft_cap", "chunks",          "chunk_ends", "key_spans",
-    "key_indices",      "v_inside_k",       "spans_with_sinks"};
+    "vectorized_cache", "slot_descales",    "soft_cap",         "alibi",      "custom_mask",
+    "batch_invariant",  "unusual_soft_cap", "chunks",           "chunk_ends", "key_spans",
+    "key_indices",      "v_inside_k",       "spans_with_sinks", "attn_mask"};
 constexpr unsigned kPermissions = kValuesInsideKeys;
 constexpr unsigned kEveryFeature = (1 << sizeof(kFeatureNames) / sizeof(kFeatureNames[0])) - 1;
 constexpr unsigned kAnySoftCap = kSoftCap | kUnusualSoftCap;

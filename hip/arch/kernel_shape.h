@@ -61,6 +61,7 @@ struct KernelShape : Config {
   static constexpr bool kTakesSoftCap = Config::kFeatures & kSoftCap;
   static constexpr bool kTakesAlibi = Config::kFeatures & kAlibi;
   static constexpr bool kTakesCustomMask = Config::kFeatures & kCustomMask;
+  static constexpr bool kTakesAttnMask = Config::kFeatures & kAttnMask;
   static constexpr bool kTakesBatchInvariant = Config::kFeatures & kBatchInvariant;
   static constexpr bool kTakesKeySpans = Config::kFeatures & kKeySpans;
   static constexpr bool kTakesKeyLists = Config::kFeatures & kKeyLists;

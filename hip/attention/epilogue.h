@@ -11,13 +11,14 @@ struct FinishedRow {
 };
 
 // Adds the sink and V's descale, and stores lse if this thread `writes_lse`.
+template <bool kTakesAttnMask>
 FMHA_DEVICE FinishedRow finish_query(const PrefillParams& params, const WorkItem& work, uint32_t tile_row,
                                      SoftmaxState state, bool writes_lse) {
   const QueryRow query = query_row(params, work, tile_row);
   const int row = work.request.first_row + query.token;
   const float sink =
       params.sink_logits.data ? load<float>(params.sink_logits.at<GlobalAddress>(0, query.head)) : -kInfinity;
-  RowResult result = finish_row(state, sink);
+  RowResult result = finish_row(state, sink, kTakesAttnMask && params.attn_mask.is_additive);
   if (work.request.fault != Fault::none) result = {quiet_nan(), quiet_nan()};
   if (writes_lse && params.lse.data) store(params.lse.at<GlobalAddress>(row, query.head), result.lse);
   const float descale = params.cache.v_descale.of_request<GlobalAddress>(work.request.index, work.kv_head);
@@ -72,7 +73,8 @@ FMHA_DEVICE void write_results(const Warp<Traits>& warp, const Schedule& schedul
         store(record + channel * 4, words);
       });
     } else {
-      const FinishedRow finished = finish_query(params, work, tile_row, state, leads_row);
+      const FinishedRow finished =
+          finish_query<Traits::kTakesAttnMask>(params, work, tile_row, state, leads_row);
       for_each_channel_group<Traits::kInterleavesMmas>(warp, [&](int channel, int column) {
         Words<kAdjacent / 2> words;
         FMHA_UNROLL

@@ -1,5 +1,5 @@
-// Sets the score of each hidden key to -inf: for the causal mask, the sliding window, chunks, spans and a
-// custom mask. It selects and never adds, since a hidden key's score may be NaN.
+// Sets the score of each hidden key to -inf: for the causal mask, the sliding window, chunks, spans, a
+// custom mask and `attn_mask`. It selects and never adds -inf, since a hidden key's score may be NaN.
 #pragma once
 
 #include "attention/score_mod.h"
@@ -54,6 +54,8 @@ class Mask {
     return Traits::kTakesCustomMask && params_.batch.mask_indptr.present;
   }
 
+  FMHA_DEVICE bool has_attn_mask() const { return Traits::kTakesAttnMask && params_.attn_mask.present; }
+
   // A main loop calls this early if Warp::prefetches_row_inputs says so, and otherwise `apply` does.
   FMHA_DEVICE Bits load_bits(uint32_t first_key) const {
     Bits bits{};
@@ -77,6 +79,7 @@ class Mask {
   }
 
   FMHA_DEVICE void apply(Scores& scores, uint32_t first_key, Bits bits = {}) const {
+    static_assert(!Traits::kTakesAttnMask);
     if (has_custom_mask()) {
       if constexpr (!Traits::Arch::kLoadsReturnInOrder) bits = load_bits(first_key);
       FMHA_UNROLL
@@ -113,6 +116,7 @@ class Mask {
   // For a step whose keys may be any. `keys[column]` gives them.
   template <class Keys>
   FMHA_DEVICE void apply(Scores& scores, const WorkItem& work, const Keys& keys) const {
+    if (has_attn_mask()) apply_attn_mask(scores, work, keys);  // first, so that the others hide a NaN in it
     if (has_custom_mask()) {
       FMHA_UNROLL
       for (int row = 0; row < kRows; ++row) {
@@ -171,6 +175,21 @@ class Mask {
   FMHA_DEVICE VisibleKeys window_of(const WorkItem& work, int row) const {
     const int token = warp_.query_of(work, row).token;
     return visible_to_any<Traits::kChunkEdges>(isa::reloaded(params_).window, work.request, token, token);
+  }
+
+  // The scores must be scaled already. A key past the request's end reads the last entry.
+  template <class Keys>
+  FMHA_DEVICE void apply_attn_mask(Scores& scores, const WorkItem& work, const Keys& keys) const {
+    const AttnMaskView& mask = isa::reloaded(params_).attn_mask;
+    FMHA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const QueryRow query = warp_.query_of(work, row);
+      const auto entries = mask.row_at<GlobalAddress>(work.request.index, query.head, query.token);
+      update_row(scores, row, [&](float score, int column) {
+        const float bias = mask.bias_at(entries, smaller(keys[column], work.request.kv_len - 1));
+        return pinned(bias == -kInfinity ? bias : score + bias);
+      });
+    }
   }
 
   template <class Keys>

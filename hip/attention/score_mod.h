@@ -54,7 +54,8 @@ class ScoreMod {
     if constexpr (Traits::kInlinesSoftCap) return false;
     return !((scale_ > 0x1p-64f) & (scale_ < 0x1p64f)) | has_key_descales() | has_soft_cap() |
            (Traits::kInlinesAlibi ? has_extreme_positions_ : has_alibi()) |
-           (Traits::kTakesBatchInvariant && params_.batch_invariant);
+           (Traits::kTakesBatchInvariant && params_.batch_invariant) |
+           (Traits::kTakesAttnMask && params_.attn_mask.is_additive);
   }
 
   FMHA_DEVICE bool has_alibi() const { return Traits::kTakesAlibi && params_.alibi_slopes.data; }

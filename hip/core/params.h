@@ -2,6 +2,7 @@
 // checked. The values inside the tensors are not checked, and may be anything.
 #pragma once
 
+#include "core/attn_mask.h"
 #include "core/divisor.h"
 #include "core/views.h"
 
@@ -83,6 +84,7 @@ struct PrefillParams {
   int64_t max_seqlen_q_hint, max_seqlen_k_hint;  // 0 if unknown; may be wrong
   KeySpansView key_spans;
   KeyListsView key_lists;
+  AttnMaskView attn_mask;
 };
 
 struct AppendParams {

@@ -1,7 +1,7 @@
 // A row's running softmax, in base 2, and how it becomes the row's result.
 #pragma once
 
-#include "core/numeric.h"
+#include "core/attn_mask.h"
 
 namespace fmha {
 
@@ -19,9 +19,10 @@ struct RowResult {
 };
 
 // `sink` is the row's sink logit, or -inf. Call this once per row, after joining any splits.
-FMHA_DEVICE RowResult finish_row(SoftmaxState state, float sink) {
+FMHA_DEVICE RowResult finish_row(SoftmaxState state, float sink, bool has_additive_mask) {
   if (state.sum == 0.0f) return {0.0f, sink};
-  const float lse = state.max * kLn2 + FMHA_MATH(logf)(state.sum);
+  float lse = state.max * kLn2 + FMHA_MATH(logf)(state.sum);
+  if (has_additive_mask) lse = uncompressed_lse(lse);
   if (sink == -kInfinity) return {1.0f / state.sum, lse};
   const float larger_term = sink > lse ? sink : lse;
   return {1.0f / (state.sum + FMHA_MATH(exp2f)(sink * kLog2e - state.max)),

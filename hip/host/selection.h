@@ -37,7 +37,7 @@ inline unsigned features_of(const PrefillParams& params) {
          flag(params.window.chunks.size() > 0 && params.window.right > 0, kChunkEnds) |
          flag(params.key_spans.firsts.present, kKeySpans) | flag(params.key_lists.blocks.present, kKeyLists) |
          flag(params.key_spans.firsts.present && params.window.sink_tokens > 0, kSpansWithSinks) |
-         flag(cache.v_inside_k, kValuesInsideKeys);
+         flag(cache.v_inside_k, kValuesInsideKeys) | flag(params.attn_mask.present, kAttnMask);
 }
 
 // Whether it takes the call, for requests of some length.

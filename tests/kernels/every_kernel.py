@@ -20,6 +20,7 @@ _OPTIONS_OF_FEATURE = {
     "key_spans": {},  # see below
     "key_indices": dict(top_k=11, key_block_size=50),
     "v_inside_k": dict(v_inside_k=True),
+    "attn_mask": {},  # see below
     "spans_with_sinks": dict(sink_tokens=3, window_left=150),
 }
 
@@ -39,6 +40,8 @@ def batch_for(config):
         options["alibi_slopes"] = torch.linspace(0.01, 0.02, options["heads"])
     if "key_spans" in config.features:
         options["key_spans"] = [[20, 90]] * sum(q_lens)
+    if "attn_mask" in config.features:
+        options["attn_mask"] = torch.randn(2, options["heads"], q_lens[1], 600)
     if "vectorized_cache" in config.features:
         options["v_inside_k"] = False
     return make_batch(q_lens, [200, 600], dtype=getattr(torch, config.output_dtype), num_splits=2, **options)

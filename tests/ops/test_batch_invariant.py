@@ -140,6 +140,8 @@ def options_that_change_nothing(batch):
         "spans inside the window": dict(key_spans=torch.arange(keys - rows, keys)[:, None].expand(-1, 2)),
         "one chunk": dict(attention_chunk=keys),
         "a mask of ones": as_a_mask(torch.ones(rows, keys, dtype=torch.bool)),
+        "an attn_mask of ones": dict(attn_mask=torch.ones(1, 1, 1, keys, dtype=torch.bool)),
+        "a bias of 0": dict(attn_mask=torch.zeros(1, heads, rows, keys)),
         "every key listed in order": dict(key_indices=in_order),
         "every block listed in order": dict(key_indices=in_order[:, : keys // 8 + 1], key_block_size=8),
         "no sink": dict(sink_logits=torch.full((heads,), -torch.inf)),

@@ -81,7 +81,7 @@ def test_the_schema_only_grows_at_its_end():
         "Tensor? alibi_slopes=None, Tensor? custom_mask=None, Tensor? mask_indptr=None, "
         "Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None, int num_splits=0, "
         "bool batch_invariant=False, bool fp8_matmul=False, int attention_chunk=0, Tensor? key_spans=None, "
-        "Tensor? key_indices=None, int key_block_size=1"
+        "Tensor? key_indices=None, int key_block_size=1, Tensor? attn_mask=None"
     )
 
 
@@ -112,8 +112,9 @@ class TestOpcheck:
             dict(layout="flat", page_size=1, max_seqlen_q=5),
             dict(attention_chunk=4, key_spans=[(1, 6)] * 7, top_k=(3, 4), key_block_size=2),
             dict(kv_heads=1, head_dim=576, v_head_dim=512, v_inside_k=True),
+            dict(attn_mask=torch.randn(1, 1, 99, 9).mT),
         ],
-        ids=["paged", "vectorized", "flat", "chosen keys", "MLA"],
+        ids=["paged", "vectorized", "flat", "chosen keys", "MLA", "attn_mask"],
     )
     def test_batch_prefill(self, backend, options):
         batch = transposed_batch(backend.device, **options)

@@ -57,6 +57,10 @@ def _verdict(batch, lists, b, q_len):
         begin, end = lists["mask_indptr"][b : b + 2]
         if not 0 <= begin == end - q_len * kv_len or end > len(batch.options["custom_mask"]):
             return Verdict.BAD_LENGTH
+    if "attn_mask" in batch.options:
+        sizes = zip(batch.options["attn_mask"].shape[2:], (q_len, kv_len), strict=True)
+        if any(1 != size < own for size, own in sizes):
+            return Verdict.BAD_LENGTH
 
     keys = _checked_keys(batch.options, int(batch.cu_seqlens_q[b]), offset, q_len, kv_len)
     if not all(0 <= entries[key // page_size] < len(batch.k_cache) for key in keys):

@@ -211,6 +211,17 @@ def bad_lengths(backend):
     _spoils_only(backend, good, [1], custom_mask=longer, mask_indptr=torch.tensor([0, 40, 81]))
 
 
+def attn_masks(backend):
+    """The mask is exactly as large as the second request, and the first has huge biases in split keys."""
+    mask = torch.randn(2, 2, 3, 37)
+    mask[0], mask[1, :, :, 5] = torch.finfo(mask.dtype).min, -torch.inf
+    good = batch_of([2, 3], [33, 37], table="block", attn_mask=mask, num_splits=2)
+    backend.check(backend.expect_kernel("generic", good))
+    backend.check(good, attn_mask=mask > 0, causal=False, num_splits=1)
+    _spoils_only(backend, good, [1], attn_mask=mask[:, :, :2].clone())
+    _spoils_only(backend, good, [1], attn_mask=mask[..., :36].clone())
+
+
 def a_table_so_long_that_its_capacity_wraps(backend):
     good = batch_of([1], [16])
     entries = 2**60 + 1  # times the page size, this is 16 again
@@ -343,6 +354,7 @@ HARD_CASES = [
     bad_page_ids,
     bad_page_ids_under_many_rows,
     bad_lengths,
+    attn_masks,
     a_table_so_long_that_its_capacity_wraps,
     bad_row_offsets,
     appending,

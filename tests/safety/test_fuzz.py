@@ -55,6 +55,8 @@ BATCHES = [
     tiny(q_lens=(1, 17, 0), heads=8, alibi_slopes=torch.linspace(0, 1, 8), q_offsets=[8, 0, 0]),
     tiny(q_lens=(1, 17, 3), heads=8, table="csr", cache_dtype=E4M3, causal=True),
     tiny(heads=8, head_dim=264, causal=True),
+    tiny(table="csr_seqlens", causal=True, attn_mask=torch.randn(3, 2, 3, 9)),
+    tiny(table="csr", attn_mask=torch.rand(3, 1, 1, 9) < 0.8),
 ]
 SPANS = [(0, 1), (5, 8), (-1, -1), (4, 5), (-1, -1), (0, 0), (0, 9)]
 CHOOSING_BATCHES = [
@@ -95,6 +97,8 @@ def only_request(batch, b):
     for name, x in batch.options.items():
         if name in ("key_spans", "key_indices"):
             changes[name] = x[rows]
+        elif name == "attn_mask":
+            changes[name] = x[b : b + 1]
         elif isinstance(x, torch.Tensor) and (x.dtype in (torch.int32, torch.int64) or x.dim() == 2):
             changes[name] = x[b:]
     return batch.replace(**changes), rows

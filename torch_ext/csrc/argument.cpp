@@ -13,7 +13,21 @@ std::string spell_shape(const Sizes& sizes) {
   return "[" + text + "]";
 }
 
-std::string spell_type(ScalarType type) {
+std::string spell_device(const Tensor& tensor) {
+  if (tensor.is_cpu()) return "cpu";
+  return (tensor.is_cuda() ? "cuda:" : "another kind of device, number ") +
+         std::to_string(tensor.get_device_index());
+}
+
+}  // namespace
+
+const char* name_of(DType type) {
+  constexpr const char* kNames[] = {"float32",       "float16",         "bfloat16",
+                                    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"};
+  return kNames[int(type)];
+}
+
+std::string name_of(ScalarType type) {
   for (DType known : {DType::f32, DType::f16, DType::bf16, DType::e4m3fn, DType::e4m3fnuz, DType::e5m2}) {
     if (type == scalar_type_of(known)) return name_of(known);
   }
@@ -37,20 +51,6 @@ std::string spell_type(ScalarType type) {
     default:
       return torch::headeronly::toString(type);
   }
-}
-
-std::string spell_device(const Tensor& tensor) {
-  if (tensor.is_cpu()) return "cpu";
-  return (tensor.is_cuda() ? "cuda:" : "another kind of device, number ") +
-         std::to_string(tensor.get_device_index());
-}
-
-}  // namespace
-
-const char* name_of(DType type) {
-  constexpr const char* kNames[] = {"float32",       "float16",         "bfloat16",
-                                    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"};
-  return kNames[int(type)];
 }
 
 ScalarType scalar_type_of(DType type) {
@@ -116,8 +116,8 @@ void Argument::require_shape(std::initializer_list<int64_t> sizes, const char* m
 }
 
 void Argument::require_type(ScalarType type) const {
-  FMHA_REQUIRE(scalar_type() == type, name_, " must have dtype ", spell_type(type), ", got ",
-               spell_type(scalar_type()));
+  FMHA_REQUIRE(scalar_type() == type, name_, " must have dtype ", name_of(type), ", got ",
+               name_of(scalar_type()));
 }
 
 DType Argument::require_dtype(std::initializer_list<DType> accepted) const {
@@ -126,7 +126,7 @@ DType Argument::require_dtype(std::initializer_list<DType> accepted) const {
   }
   std::string names;
   for (DType type : accepted) names += (names.empty() ? "" : " or ") + std::string(name_of(type));
-  fail(name_, " must have dtype ", names, ", got ", spell_type(scalar_type()));
+  fail(name_, " must have dtype ", names, ", got ", name_of(scalar_type()));
 }
 
 void Argument::require_device_of(const Argument& other) const {
@@ -147,7 +147,7 @@ void Argument::require_adjacent_last_dimension() const {
 IndexView Argument::as_indices() const {
   const bool wide = scalar_type() == ScalarType::Long;
   FMHA_REQUIRE(wide || scalar_type() == ScalarType::Int, name_, " must have dtype int32 or int64, got ",
-               spell_type(scalar_type()));
+               name_of(scalar_type()));
   return {data(), stride(rank() - 1), wide ? 4 : 0, true};
 }
 

@@ -62,6 +62,7 @@ class Argument {
 };
 
 const char* name_of(DType type);
+std::string name_of(ScalarType type);
 ScalarType scalar_type_of(DType type);
 
 }  // namespace fmha

@@ -22,7 +22,8 @@ template <class Backend>
 class Ops {
  public:
   static void implement(Library& library) {
-    implement_with_twin<batch_prefill>(library, "batch_prefill");
+    implement_with_twin<batch_prefill<take_prefill_arguments>>(library, "batch_prefill");
+    library.impl(kCommonPrefill, boxed<batch_prefill<take_common_arguments>>);
     implement_with_twin<batch_prefill_out>(library, "batch_prefill_out");
     library.impl("validate", boxed<validate>);
     library.impl("explain", boxed<explain>);
@@ -55,8 +56,9 @@ class Ops {
     stack[1] = torch::stable::detail::from(lse);
   }
 
+  template <auto kTakeArguments>
   static void batch_prefill(StableIValue* stack) {
-    const PrefillArguments arguments = take_prefill_arguments(stack, stack + 5);
+    const PrefillArguments arguments = kTakeArguments(stack, stack + 5);
     PrefillParams params = check_prefill(arguments, Backend::kDevice);
     const int64_t rows = params.batch.rows, heads = params.heads;
     const Tensor out =

@@ -41,7 +41,17 @@
   X(Int, attention_chunk, 0)                 \
   X(OptionalTensor, key_spans, None)         \
   X(OptionalTensor, key_indices, None)       \
-  X(Int, key_block_size, 1)
+  X(Int, key_block_size, 1)                  \
+  X(OptionalTensor, attn_mask, None)
+
+// The options that most calls keep to. Each argument of an op costs a small call time, whether or not it is
+// given, so a further op takes only these.
+#define FMHA_COMMON_OPTIONS(X)          \
+  X(OptionalTensor, seqlens_k, None)    \
+  X(SymInt, max_seqlen_q, 0)            \
+  X(SymInt, max_seqlen_k, 0)            \
+  X(OptionalFloat, softmax_scale, None) \
+  X(Bool, causal, False)
 
 namespace fmha {
 
@@ -64,8 +74,12 @@ FMHA_OPTION_KIND(Bool, bool, "bool");
 }  // namespace option_kind
 
 struct PrefillArguments {
+  // As a schema spells them.
+  static constexpr std::nullopt_t None = std::nullopt;
+  static constexpr bool False = false;
+
 #define FMHA_INPUT(name) Tensor name;
-#define FMHA_OPTION(kind, name, fallback) option_kind::kind::Type name;
+#define FMHA_OPTION(kind, name, fallback) option_kind::kind::Type name = fallback;
   FMHA_PREFILL_INPUTS(FMHA_INPUT)
   FMHA_PREFILL_OPTIONS(FMHA_OPTION)
 #undef FMHA_INPUT

@@ -143,6 +143,29 @@ void check_score_tensors(const PrefillArguments& arguments, const Argument& q, P
   }
 }
 
+AttnMaskView check_attn_mask(const OptionalTensor& tensor, const Argument& q, const PrefillParams& params) {
+  if (!tensor) return {};
+  const Argument mask("attn_mask", *tensor);
+  mask.require_device_of(q);
+  const auto broadcasts = [&](int dim, int64_t size) {
+    return mask.size(dim) == 1 || mask.size(dim) == size;
+  };
+  FMHA_REQUIRE(mask.rank() == 4 && broadcasts(0, params.batch.requests) && broadcasts(1, params.heads),
+               "attn_mask must have shape [B, Hq, Q, K] = [", params.batch.requests, ", ", params.heads,
+               ", *, *], in which any size may be 1, got ", mask.shape());
+  const ScalarType given = mask.scalar_type();
+  const DType type = given == ScalarType::Float ? DType::f32 : params.q.type;
+  const bool is_additive = given != ScalarType::Bool;
+  FMHA_REQUIRE(!is_additive || (given == scalar_type_of(type) && !is_fp8(type)),
+               "attn_mask must have dtype bool, float32 or q's 16-bit dtype, got ", name_of(given),
+               " beside q of ", name_of(params.q.type));
+  const auto most = [&](int dim) {
+    return uint32_t(mask.size(dim) == 1 ? UINT32_MAX : smaller<int64_t>(mask.size(dim), UINT32_MAX));
+  };
+  return {mask.data(), mask.stride(0), mask.stride(1), mask.stride(2), mask.stride(3),
+          most(2),     most(3),        type,           true,           is_additive};
+}
+
 KeySpansView check_key_spans(const OptionalTensor& tensor, const Argument& q) {
   if (!tensor) return {};
   const Argument spans("key_spans", *tensor);
@@ -219,6 +242,7 @@ PrefillParams check_prefill(const PrefillArguments& arguments, DeviceKind device
   }
   check_scalars(arguments, params);
   check_score_tensors(arguments, q, params);
+  params.attn_mask = check_attn_mask(arguments.attn_mask, q, params);
   params.key_spans = check_key_spans(arguments.key_spans, q);
   params.key_lists = check_key_lists(arguments, q, params);
   return params;

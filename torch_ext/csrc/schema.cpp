@@ -9,14 +9,11 @@ std::string prefill_inputs() {
 #undef FMHA_INPUT
 }
 
-std::string prefill_options() {
-  std::string text = "*";
 #define FMHA_OPTION(kind, name, fallback) \
-  text.append(", ").append(option_kind::kind::kSchema).append(" " #name "=" #fallback);
-  FMHA_PREFILL_OPTIONS(FMHA_OPTION)
+  +std::string(", ") + option_kind::kind::kSchema + " " #name "=" #fallback
+std::string prefill_options() { return "*" FMHA_PREFILL_OPTIONS(FMHA_OPTION); }
+std::string common_options() { return "*" FMHA_COMMON_OPTIONS(FMHA_OPTION); }
 #undef FMHA_OPTION
-  return text;
-}
 
 template <class... Fields>
 void take_in_order(StableIValue* stack, Fields&... fields) {
@@ -36,6 +33,8 @@ void define_ops(Library& library) {
   define_with_twin(library, "batch_prefill", tensors + ", " + options, "(Tensor out, Tensor lse)");
   define_with_twin(library, "batch_prefill_out", tensors + ", Tensor(a!) out, Tensor(b!)? lse, " + options,
                    "()");
+  library.def(
+      (kCommonPrefill + ("(" + tensors + ", " + common_options() + ") -> (Tensor out, Tensor lse)")).c_str());
   library.def(("validate(" + tensors + ", " + options + ") -> ()").c_str());
   library.def(("explain(" + tensors + ", str target, " + options + ") -> str").c_str());
   define_with_twin(library, "append_kv",
@@ -46,16 +45,23 @@ void define_ops(Library& library) {
   library.def("describe_backend(Tensor tensor) -> str");
 }
 
-PrefillArguments take_prefill_arguments(StableIValue* tensors, StableIValue* options) {
-  PrefillArguments a;
 #define FMHA_INPUT(name) take_in_order(tensors++, a.name);
 #define FMHA_OPTION(kind, name, fallback) take_in_order(options++, a.name);
+PrefillArguments take_prefill_arguments(StableIValue* tensors, StableIValue* options) {
+  PrefillArguments a;
   FMHA_PREFILL_INPUTS(FMHA_INPUT)
   FMHA_PREFILL_OPTIONS(FMHA_OPTION)
-#undef FMHA_INPUT
-#undef FMHA_OPTION
   return a;
 }
+
+PrefillArguments take_common_arguments(StableIValue* tensors, StableIValue* options) {
+  PrefillArguments a;
+  FMHA_PREFILL_INPUTS(FMHA_INPUT)
+  FMHA_COMMON_OPTIONS(FMHA_OPTION)
+  return a;
+}
+#undef FMHA_INPUT
+#undef FMHA_OPTION
 
 AppendArguments take_append_arguments(StableIValue* stack) {
   AppendArguments a;

@@ -17,10 +17,8 @@ std::string cause_of_failure() {
   return message.substr(0, message.find('\n'));
 }
 
-Tensor empty(const std::vector<int64_t>& sizes, ScalarType type, int32_t device_type, int32_t device_index) {
-  std::vector<int64_t> strides(sizes.size(), 1);
-  for (size_t dim = sizes.size(); dim-- > 1;)
-    strides[dim - 1] = strides[dim] * larger<int64_t>(sizes[dim], 1);
+Tensor empty(const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides, ScalarType type,
+             int32_t device_type, int32_t device_index) {
   const auto dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle = nullptr;
   const auto error = aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
@@ -30,7 +28,32 @@ Tensor empty(const std::vector<int64_t>& sizes, ScalarType type, int32_t device_
   return Tensor(handle);
 }
 
+Tensor empty(const std::vector<int64_t>& sizes, ScalarType type, int32_t device_type, int32_t device_index) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t dim = sizes.size(); dim-- > 1;)
+    strides[dim - 1] = strides[dim] * larger<int64_t>(sizes[dim], 1);
+  return empty(sizes, strides, type, device_type, device_index);
+}
+
 }  // namespace
+
+Tensor empty_on_host(const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides,
+                     ScalarType type) {
+  return empty(sizes, strides, type, aoti_torch_device_type_cpu(), 0);
+}
+
+Tensor empty_like(const Tensor& tensor) {
+  using torch::stable::detail::from;
+  const StableIValue none = from(std::nullopt);
+  StableIValue stack[] = {from(tensor), none, none, none, none, none};
+  call_op("aten::empty_like", stack);
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
+
+void call_op(const char* name, StableIValue* stack) {
+  FMHA_REQUIRE(torch_call_dispatcher(name, "", stack, TORCH_ABI_VERSION) == AOTI_TORCH_SUCCESS, name,
+               " failed: ", cause_of_failure());
+}
 
 Tensor empty_on_device_of(const Tensor& other, const std::vector<int64_t>& sizes, ScalarType type) {
   if (other.is_cpu()) return empty(sizes, type, aoti_torch_device_type_cpu(), 0);

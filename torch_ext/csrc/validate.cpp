@@ -140,6 +140,11 @@ void validate_metadata(const PrefillParams& params) {
     if (index % 64 == 63) stop_if_interrupted();
     const Request request = read_request<HostAddress>(params, index);
     raise_fault(params, request);
+    const AttnMaskView& mask = params.attn_mask;
+    const bool has_too_many_rows = !mask.fits(request.q_len, 0);
+    FMHA_REQUIRE(mask.fits(request.q_len, request.kv_len), "request ", index, ": it has ",
+                 has_too_many_rows ? request.q_len : request.kv_len, has_too_many_rows ? " rows" : " keys",
+                 ", but attn_mask has ", has_too_many_rows ? mask.most_rows : mask.most_keys);
     validate_pages(params, request);
   }
 }
@@ -155,6 +160,7 @@ OptionalTensor view_on_host(const OptionalTensor& tensor, IndexView& view) {
 }  // namespace
 
 void validate_on_host(const PrefillArguments& arguments, PrefillParams params) {
+  if (arguments.q.is_cpu()) return validate_metadata(params);
   BatchLayout& batch = params.batch;
   const OptionalTensor table = view_on_host(arguments.page_table, batch.page_table);
   if (table->dim() == 2) batch.table_row_stride = Argument("page_table", *table).stride(0);

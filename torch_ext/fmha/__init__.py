@@ -7,6 +7,7 @@ from fmha._core import safe_path as _safe_path  # noqa: F401
 # isort: split
 from fmha import ops
 from fmha._core import autograd as _autograd
+from fmha._core import flash_registry as _flash_registry
 from fmha._core import library as _library
 from fmha._core import no_grad as _no_grad
 from fmha._core import tracing as _tracing
@@ -20,6 +21,7 @@ ops.publish_signature()
 _tracing.register()
 _autograd.register()
 _no_grad.register()
+_flash_registry.register()
 
 if _capture_directory := os.environ.get("FMHA_CAPTURE"):
     from fmha.testing import _capture

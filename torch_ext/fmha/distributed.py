@@ -34,9 +34,9 @@ def context_parallel_prefill(
     """`batch_prefill` over keys that are spread across the ranks of `group`. All get the whole result.
 
     Every rank passes the same q, and holds one contiguous shard of each request's keys, which may be empty.
-    The caches, table, lengths, `custom_mask` columns and K and V descales describe that shard. `q_offsets`,
-    windows, `sink_tokens`, chunks, spans, top-k indices and ALiBi distances count positions in the whole
-    request.
+    The caches, table, lengths, K and V descales, and the columns of both masks describe that shard.
+    `q_offsets`, windows, `sink_tokens`, chunks, spans, top-k indices and ALiBi distances count positions in
+    the whole request.
 
     If the call fails on one rank, the others raise too or get NaN, and later calls are not affected.
 

@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     key_spans: Tensor | None
     key_indices: Tensor | None
     key_block_size: int
+    attn_mask: Tensor | None
 
 
 # The schema's type of each: the first of those above.
@@ -110,6 +111,8 @@ def batch_prefill(
         key_indices: Top-k attention: `[T, n]` or `[T, Hk, n]`, the only keys that a row may see, as positions
             in its request and in any order. One that names no key, such as -1, adds nothing.
         key_block_size: How many consecutive keys each entry of `key_indices` stands for.
+        attn_mask: `[B, Hq, Q, K]` with any strides, in which any size may be 1. A bool mask hides a key where
+            it is False. One of fp32 or q's 16-bit dtype is added to the scores, and -inf hides.
 
     Returns:
         `out`, `[T, Hq, Dv]` in q's dtype (bfloat16 for FP8), and `lse`, `[Hq, T]`, the log-sum-exp: the

@@ -32,7 +32,9 @@ struct SplitDLoop {
 
     typename Mma::Output output;
     Softmax<Traits> softmax;
-    if (range.begin < range.end) {
+    if (Traits::kTakesAttnMask && !params.attn_mask.fits(work.request.q_len, work.request.kv_len)) {
+      softmax.poison();
+    } else if (range.begin < range.end) {
       const ScoreMod<Traits> score_mod(warp, work);
       const Mask<Traits> mask(warp);
       const PartialScores<Traits> partial_scores(warp, smem + Traits::kScoresOffset);
@@ -79,7 +81,7 @@ struct SplitDLoop {
           if (FMHA_RARELY(score_mod.changes_scores())) score_mod.scale_and_cap(scores, own.descales.k);
           const bool in_step = int(warp.lane % Traits::kBlockN / Traits::kStepN) == step;
           const bool at_edge = isa::any(in_step & !warp.seen_by_all.contains(own.key));
-          if (FMHA_RARELY(at_edge | score_mod.has_alibi() | mask.has_custom_mask())) {
+          if (FMHA_RARELY(at_edge | score_mod.has_alibi() | mask.has_custom_mask() | mask.has_attn_mask())) {
             const WorkItem item = warp.work();
             const GatheredKeys<Traits> keys(own.key, step, warp.lane);
             if (score_mod.has_alibi()) score_mod.add_alibi(scores, item, keys, score_mod.load_slopes());

@@ -35,7 +35,9 @@ class RequestReader {
     request_ = read_request<HostAddress>(params_, next_index_++);
     next_row_ = 0;
     if (request_.index == 0) rows_ = {request_.first_row, request_.first_row};
-    FMHA_REQUIRE(request_.fault == Fault::none && request_.first_row == rows_.end, "request ", request_.index,
+    FMHA_REQUIRE(request_.fault == Fault::none && request_.first_row == rows_.end &&
+                     params_.attn_mask.fits(request_.q_len, request_.kv_len),
+                 "request ", request_.index,
                  ": an index tensor changed during the call, so the results are incomplete");
     rows_.end += request_.q_len;
   }

@@ -16,7 +16,7 @@ from fmha._core.memory import require_within_storage
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 _PER_HEAD = frozenset(("sink_logits", "alibi_slopes"))
 _LIST_DTYPES = {"custom_mask": torch.bool} | dict.fromkeys((*_DESCALES, *_PER_HEAD), torch.float32)
-_ONLY_TENSORS = ("q", "k", "v", "k_cache", "v_cache", "out", "lse", "outs", "lses")
+_ONLY_TENSORS = ("q", "k", "v", "k_cache", "v_cache", "out", "lse", "outs", "lses", "attn_mask")
 _HINTS = ("max_seqlen_q", "max_seqlen_k")
 _TYPE_DESCRIPTIONS = {int: "an integer of up to 64 bits", float: "a number", bool: "True or False"}
 

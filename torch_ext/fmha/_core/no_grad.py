@@ -2,7 +2,8 @@
 
 An op's autograd kernel is Python, which costs more than a small call's work, and the stable ABI can neither
 register it in C++ nor skip it. So each op has a no-grad variant, which has the same C++ kernels and no
-autograd kernel.
+autograd kernel. `batch_prefill` has a second one that takes only the common options, since torch spends time
+on each argument of a schema.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,11 +16,13 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
-from fmha._core.schema import MUTATING_OPS, operator, written_positions
+from fmha._core.schema import MUTATING_OPS, keyword_defaults, operator, written_positions
 
 _registrations = torch.library.Library("fmha", "FRAGMENT")
 # For each name: the op, its no-grad variant, and the positions of the arguments that they write.
 _ops: dict[str, tuple[Any, Any, tuple[int, ...]]] = {}
+COMMON_PREFILL = "_batch_prefill_common"
+_common_options: set[str] = set()
 
 
 def no_grad_name(name: str) -> str:
@@ -31,6 +34,8 @@ def call_op(name: str, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any
     op, no_grad_op, written = _ops[name]
     if is_compiling() or is_grad_enabled() or has_torch_function(args) or in_forward_mode(args[0]):
         return op(*args, **options)
+    if name == "batch_prefill" and _common_options.issuperset(options):
+        no_grad_op = _ops[COMMON_PREFILL][1]
     results = no_grad_op(*args, **options)
     if written:
         bump_versions(written, args)
@@ -49,9 +54,15 @@ def bump_versions(written: Sequence[int], args: Sequence[Any]) -> None:
 
 def register() -> None:
     for name in ("batch_prefill", "merge_states", *MUTATING_OPS):
-        # `op` is the binding that an overload's `__call__` would forward to.
-        _ops[name] = operator(name), operator(no_grad_name(name)).op, written_positions(operator(name))
-        _registrations.impl(no_grad_name(name), torch.library.fallthrough_kernel, "Autograd")
-        # Dispatch modes, tensor subclasses, TorchScript and devices without a kernel get the op itself.
-        for key in ("Python", "Tracer", "CompositeExplicitAutograd"):
-            _registrations.impl(no_grad_name(name), operator(name), key)
+        _ops[name] = _register_variant(name, no_grad_name(name))
+    _ops[COMMON_PREFILL] = _register_variant("batch_prefill", COMMON_PREFILL)
+    _common_options.update(keyword_defaults(operator(COMMON_PREFILL)))
+
+
+def _register_variant(name: str, variant: str) -> tuple[Any, Any, tuple[int, ...]]:
+    _registrations.impl(variant, torch.library.fallthrough_kernel, "Autograd")
+    # Dispatch modes, tensor subclasses, TorchScript and devices without a kernel get the op itself.
+    for key in ("Python", "Tracer", "CompositeExplicitAutograd"):
+        _registrations.impl(variant, operator(name), key)
+    # `op` is the binding that an overload's `__call__` would forward to.
+    return operator(name), operator(variant).op, written_positions(operator(name))

@@ -13,8 +13,9 @@ from fmha.cli._shapes import add_shape_options, positive, shape_of
 
 # The options that can decide a call's kernel. The others keep their values while a cause is sought.
 _SUSPECTS = (
-    *("batch_invariant", "vectorized", "top_k", "descales", "custom_mask", "spans", "sink_tokens", "chunk"),
-    *("alibi", "soft_cap", "no_causal", "cache_dtype", "v_inside_k", "v_head_dim", "head_dim", "heads"),
+    *("batch_invariant", "attn_mask", "vectorized", "top_k", "descales", "custom_mask", "spans"),
+    *("sink_tokens", "chunk", "alibi", "soft_cap", "no_causal", "cache_dtype", "v_inside_k", "v_head_dim"),
+    *("head_dim", "heads"),
 )
 
 
@@ -32,6 +33,7 @@ def add_parser(subparsers: Any) -> None:
     add("--soft-cap", type=float, metavar="CAP", help="logits_soft_cap")
     add("--alibi", action="store_true", help="alibi_slopes")
     add("--custom-mask", action="store_true", help="custom_mask")
+    add("--attn-mask", action="store_true", help="attn_mask")
     add("--sink-tokens", type=positive, metavar="N", help="sink_tokens")
     add("--chunk", type=positive, metavar="N", help="attention_chunk")
     add("--spans", action="store_true", help="key_spans")
@@ -106,6 +108,7 @@ def _launches(name: str, args: argparse.Namespace) -> list[str]:
         alibi_slopes=torch.zeros(shape.heads) if args.alibi else None,
         custom_mask=torch.ones(1, dtype=torch.bool) if args.custom_mask else None,
         mask_indptr=indices(requests + 1) if args.custom_mask else None,
+        attn_mask=torch.zeros(1, 1, 1, 1) if args.attn_mask else None,
         sink_tokens=args.sink_tokens,
         attention_chunk=args.chunk,
         key_spans=indices(rows, 2) if args.spans else None,

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from fmha._core.no_grad import no_grad_name
+from fmha._core.no_grad import COMMON_PREFILL, no_grad_name
 from fmha._utils.errors import one_line
 
 from .cases import save_case
 
 DEFAULT_KEEP = 4
-_OPERATORS = [op for name in ("batch_prefill", "batch_prefill_out") for op in (name, no_grad_name(name))]
+_NAMES = ("batch_prefill", "batch_prefill_out")
+_OPERATORS = (*_NAMES, *map(no_grad_name, _NAMES), COMMON_PREFILL)
 # Every call passes this key, even under inference_mode, and only after tracing and dispatch modes.
 _KEY = torch.DispatchKey.BackendSelect
 

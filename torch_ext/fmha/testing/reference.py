@@ -80,6 +80,7 @@ def reference(
     key_spans: Tensor | None = None,
     key_indices: Tensor | None = None,
     key_block_size: int = 1,
+    attn_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`fmha.batch_prefill` in float64, on the arguments' device. Returns `(out, lse)`, both float64.
 

@@ -29,8 +29,8 @@ class Tile:
     q: Tensor  # [Hk, group, rows, D]
     k: Tensor  # [Hk, keys, D]
     v: Tensor  # [Hk, keys, Dv]
-    visible: Tensor  # [Hk or 1, 1, rows, keys]
-    bias: Tensor | None  # [Hk, group, rows, keys]
+    visible: Tensor  # [Hk or 1, group or 1, rows, keys]
+    bias: Tensor | None  # likewise
     scale: float
     soft_cap: float
     _scores: dict[Rounding, Tensor] = field(default_factory=dict)
@@ -74,6 +74,13 @@ class Request:
         offsets = call.get("q_offsets")
         self.offset = self.kv_len - len(rows) if offsets is None else int(offsets[b])
         self.head_size = max(call["q"].shape[2], value_size(call["v_cache"]))
+        if (mask := call.get("attn_mask")) is not None and any(
+            size != 1 and size < own
+            for size, own in zip(mask.shape[2:], (len(rows), self.kv_len), strict=True)
+        ):
+            raise ValueError(
+                f"attn_mask is {list(mask.shape)}, but request {b} is {len(rows)} x {self.kv_len}"
+            )
         if call.get("custom_mask") is not None and (needed := len(rows) * self.kv_len):
             begin, end = call["mask_indptr"][b : b + 2].tolist()
             if begin < 0 or end - begin != needed or end > len(call["custom_mask"]):
@@ -166,6 +173,12 @@ class Block:
     def _by_head(self, values: Tensor) -> Tensor:
         return values.double().reshape(self.request.kv_heads, -1, 1, 1)
 
+    def _mask_entries(self, mask: Tensor, keys: Tensor) -> Tensor:
+        """Of `attn_mask`, as `[Hk or 1, group or 1, rows, keys]`."""
+        batch, heads, rows, columns = mask.shape
+        entries = mask[self.request.b % batch][:, self._i % rows, keys % columns]  # a size of 1 broadcasts
+        return entries.unflatten(0, (min(heads, self.request.kv_heads), -1))
+
     def _tile(self, first: int, size: int) -> Tile:
         request, option = self.request, self.request.call.get
         position, j = self._position, self.keys[first : first + size]
@@ -178,9 +191,15 @@ class Block:
         bias = None
         if (slopes := option("alibi_slopes")) is not None:
             bias = -self._by_head(slopes[request.b] if slopes.dim() == 2 else slopes) * (position - j).abs()
+        visible = visible[:, None]
+        if (mask := option("attn_mask")) is not None:
+            entries = self._mask_entries(mask, j)
+            visible = visible & (entries if mask.dtype == torch.bool else entries != -torch.inf)
+            if mask.dtype != torch.bool:
+                bias = entries.double() if bias is None else bias + entries.double()
         scale = option("softmax_scale")
         scale = self.q.shape[-1] ** -0.5 if scale is None else scale
-        return Tile(self.q, *request.gather(j), visible[:, None], bias, scale, option("logits_soft_cap", 0.0))
+        return Tile(self.q, *request.gather(j), visible, bias, scale, option("logits_soft_cap", 0.0))
 
 
 def as_the_op_takes(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,14 @@ class DecodePanel {
     }
   }
 
+  // To all its rows, which are at most a vector's.
+  void add_biases(Scores& scores, int, const BiasRow* const* biases, int keys) const {
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      for (int64_t key = 0; key < keys; key += kLanes)
+        write(&scores.at(row, key), with_biases(read(&scores.at(row, key)), biases[row]->from(key)));
+    }
+  }
+
   // Online softmax: turns scores into probabilities P, relative to each row's new maximum.
   FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
     constexpr int kVectors = kSmallTileKeys / kLanes;

@@ -1,6 +1,7 @@
 // Finds a tile of keys in the paged KV cache, through the block table (`page_table`).
 #pragma once
 
+#include "cpu/vector/dense_masks.h"
 #include "cpu/vector/prefetcher.h"
 
 // The keys [first, first + count).
@@ -16,11 +17,6 @@ struct KeySpan {
     return {begin, begin < end ? int(end - begin) : 0};
   }
 };
-
-inline const char* custom_mask_row(const PrefillParams& params, const Request& request, int token) {
-  const int64_t first = request.mask_start + int64_t{token} * request.kv_len;
-  return static_cast<const char*>(params.custom_mask) + first * params.custom_mask_stride;
-}
 
 struct Slot {
   int64_t page;
@@ -107,7 +103,7 @@ class KeyTile {
   FMHA_NO_INLINE void locate(const PrefillParams& params, const Task& task, int index, uint32_t key_step,
                              MaxPageTableIdx max_page_table_idx) {
     keys = KeySpan{key_tiles(task).first_key(index), task.tile_keys}.trimmed_to(task.keys.hull, key_step);
-    if (params.key_spans.firsts.present && !has_key_lists(params) && !is_seen(params, task)) keys.count = 0;
+    if (!has_key_lists(params) && is_hidden(params, task)) keys.count = 0;
     k.is_all_live = v.is_all_live = has_key_lists(params)
                                         ? find_listed(params, task, max_page_table_idx)
                                         : find_consecutive(params, task, max_page_table_idx);
@@ -126,6 +122,11 @@ class KeyTile {
   }
 
  private:
+  bool is_hidden(const PrefillParams& params, const Task& task) const {
+    return (params.key_spans.firsts.present && !is_seen(params, task)) ||
+           masks_hide_all(params, task.request, task.kv_heads, task.packed_rows, keys.first, keys.count);
+  }
+
   // A tile between scattered spans is not.
   bool is_seen(const PrefillParams& params, const Task& task) const {
     const Range tokens = tokens_of(params, task.packed_rows);
@@ -162,13 +163,13 @@ class KeyTile {
     const KeyList<HostAddress> list(params, request, token, task.kv_heads.begin);
     const VisibleKeys window = visible_to_any(params.window, request, token, token);
     const KeyRange span = read_span<HostAddress>(params, request, token);
-    const char* const mask =
-        params.batch.mask_indptr.present ? custom_mask_row(params, request, token) : nullptr;
+    const AttnMaskView mask = custom_mask_of(params, request);
+    const HostAddress mask_row = mask.row_at<HostAddress>(0, 0, token);
     int kept = 0;
     for (int i = 0; i < keys.count; ++i) {
       const uint32_t key = list.key_at(keys.first + i);
-      const bool is_visible =
-          (window.contains(key) || span.contains(key)) && (!mask || mask[key * params.custom_mask_stride]);
+      const bool is_visible = (window.contains(key) || span.contains(key)) &&
+                              (!mask.present || mask.bias_at(mask_row, key) == 0.0f);
       listed[kept] = is_visible ? key : kNoKey;
       kept += is_visible | params.batch_invariant;
     }

@@ -1,4 +1,4 @@
-// Causal, sliding window, chunk, span and custom masks. They overwrite a hidden key's score, so even a NaN
+// Causal, sliding window, chunk, span and dense masks. They overwrite a hidden key's score, so even a NaN
 // there is gone.
 #pragma once
 
@@ -24,14 +24,41 @@ void apply_window(const PanelRows& rows, KeySpan keys, Scores& scores) {
   }
 }
 
+// Rows that read the same entries, as the heads of a token often do, read them once.
+template <class Panel>
+FMHA_NO_INLINE void apply_dense_mask(const AttnMaskView& mask, const Panel& panel, KeySpan keys,
+                                     typename Panel::Scores& scores) {
+  const PanelRows& rows = panel.rows;
+  for (int first = 0; first < rows.count(); first += kLanes) {
+    const char* entries[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      const int row = smaller(first + i, rows.count() - 1);
+      entries[i] = mask.row_at<HostAddress>(rows.request->index, rows.head(row), rows.token(row)).pointer;
+      if (first + i == row) BiasRow::prefetch(mask, HostAddress(entries[i]), keys.first, keys.count);
+    }
+    BiasRow loaded[kLanes];
+    const BiasRow* of_row[kLanes];
+    bool changes_nothing = true;
+    for (int i = 0; i < kLanes; ++i) {
+      const bool repeats = i > 0 && entries[i] == entries[i - 1];
+      of_row[i] = repeats ? of_row[i - 1] : &loaded[i];
+      if (repeats) continue;
+      loaded[i].load(mask, HostAddress(entries[i]), keys.first, keys.count);
+      changes_nothing = changes_nothing && loaded[i].is_all(0.0f);
+    }
+    if (!changes_nothing) panel.add_biases(scores, first, of_row, keys.count);
+  }
+}
+
 template <class Scores>
-void apply_custom_mask(const PanelRows& rows, KeySpan keys, Scores& scores) {
-  const int64_t stride = rows.params->custom_mask_stride;
+void apply_attn_mask_to_listed(const PanelRows& rows, const KeyTile& tile, Scores& scores) {
+  const AttnMaskView& mask = rows.params->attn_mask;
   for (int row = 0; row < rows.count(); ++row) {
-    const char* mask = custom_mask_row(*rows.params, *rows.request, rows.token(row)) + keys.first * stride;
-    for (int key = 0; key < keys.count; ++key) {
-      const float choices[] = {-kInfinity, scores.at(row, key)};  // a branch here would be unpredictable
-      scores.at(row, key) = choices[mask[key * stride] != 0];
+    const auto entries = mask.row_at<HostAddress>(rows.request->index, rows.head(row), rows.token(row));
+    for (int key = 0; key < tile.keys.count; ++key) {
+      if (tile.listed[key] == kNoKey) continue;
+      const float bias = mask.bias_at(entries, tile.listed[key]);
+      scores.at(row, key) = with_biases(splat(scores.at(row, key)), splat(bias))[0];
     }
   }
 }

@@ -37,17 +37,19 @@ class Pipeline {
       if (index == task.tiles.begin || index + 1 == task.tiles.end)
         prefetcher_.hurry();  // to serve `later` too
       const KeyTile& tile = tiles_[index % 2];
+      int loaded_head = -1;
       for (Panel* panel = panels_; panel < panels_end_; ++panel) {
-        const bool starts_head = panel->rows.packed.begin == task.packed_rows.begin;
+        const int head = panel->rows.kv_head;
         const KeySpan keys = tile.keys.trimmed_to(panel->rows.seen_by_any, Panel::kKeyStep);
-        const int skipped = keys.first - tile.keys.first;
+        const bool multiplies = keys.count > 0 && !is_masked_out(panel->rows, keys);
+        const bool loads = multiplies && std::exchange(loaded_head, head) != head;
 
-        if (starts_head) k_.load(tile.k, panel->rows.kv_head, linear_rows_, k_buffer_, prefetcher_);
+        if (loads) k_.load(tile.k, head, linear_rows_, k_buffer_, prefetcher_);
         if (index == task.tiles.begin) panel->start(scratch_, prefetcher_);  // late, to hide the wait for q
-        if (keys.count > 0) compute_probabilities(params, task, tile, *panel, keys);
-        if (starts_head && &v == &v_)
-          v_.load(tile.v, panel->rows.kv_head, linear_rows_, v_buffer, prefetcher_);
-        if (keys.count > 0) panel->gemm_pv(scores_, v.from(skipped), keys.count, prefetcher_);
+        if (!multiplies) continue;
+        compute_probabilities(params, task, tile, *panel, keys);
+        if (loads && &v == &v_) v_.load(tile.v, head, linear_rows_, v_buffer, prefetcher_);
+        panel->gemm_pv(scores_, v.from(keys.first - tile.keys.first), keys.count, prefetcher_);
       }
       prefetcher_.restart();
     }
@@ -65,6 +67,12 @@ class Pipeline {
     return v_;
   }
 
+  static bool is_masked_out(const PanelRows& rows, KeySpan keys) {
+    return !has_key_lists(*rows.params) &&
+           masks_hide_all(*rows.params, *rows.request, {rows.kv_head, rows.kv_head + 1}, rows.packed,
+                          keys.first, keys.count);
+  }
+
   void compute_probabilities(const PrefillParams& params, const Task& task, const KeyTile& tile, Panel& panel,
                              KeySpan keys) {
     flush_of(panel).before_tile(keys.first / task.tile_keys, panel, scratch_);
@@ -72,10 +80,13 @@ class Pipeline {
     if (params.soft_cap > 0) panel.cap(scores_, keys.count);
     if (has_key_lists(params)) {
       if (params.alibi_slopes.data) add_alibi_of_listed(panel.rows, tile, scores_);
+      if (params.attn_mask.present) apply_attn_mask_to_listed(panel.rows, tile, scores_);
       if (!tile.k.is_all_live) hide_places_without_keys(panel.rows, tile, scores_);
     } else {
       if (params.alibi_slopes.data) panel.add_alibi(scores_, keys);
-      if (params.batch.mask_indptr.present) apply_custom_mask(panel.rows, keys, scores_);
+      if (params.attn_mask.present) apply_dense_mask(params.attn_mask, panel, keys, scores_);
+      if (params.batch.mask_indptr.present)
+        apply_dense_mask(custom_mask_of(params, task.request), panel, keys, scores_);
       apply_window(panel.rows, keys, scores_);
     }
     panel.update_softmax(scores_, keys.count);

@@ -79,6 +79,22 @@ class PrefillPanel {
     }
   }
 
+  // To one vector of rows.
+  FMHA_ALWAYS_INLINE void add_biases(Scores& scores, int first_row, const BiasRow* const* biases,
+                                     int keys) const {
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      Floats square[kLanes];
+      FMHA_UNROLLED
+      for (int i = 0; i < kLanes; ++i) square[i] = biases[i]->from(key);
+      transpose(square);
+      FMHA_UNROLLED
+      for (int i = 0; i < kLanes; ++i) {
+        float* const own = &scores.at(first_row, key + i);
+        write(own, with_biases(read(own), square[i]));
+      }
+    }
+  }
+
   // Online softmax: turns scores into probabilities P, relative to each row's new maximum.
   FMHA_NO_INLINE void update_softmax(Scores& scores, int keys) {
     if (lanes_ == kLanes) return update_softmax<1>(scores, keys);

@@ -54,7 +54,8 @@ struct PanelRows {
     const int out_row = request->first_row + token(row), out_head = head(row);
     const HeadsView& sinks = params->sink_logits;
     const RowResult result =
-        finish_row(state, sinks.data ? load<float>(sinks.at<HostAddress>(0, out_head)) : -kInfinity);
+        finish_row(state, sinks.data ? load<float>(sinks.at<HostAddress>(0, out_head)) : -kInfinity,
+                   params->attn_mask.is_additive);
     const RowsView& out = params->out;
     char* destination = const_cast<char*>(address_in(out, row));
     if (state.sum == 0.0f) {

@@ -1,4 +1,4 @@
-"""`enable(model)` makes a transformers model attend through fmha. See docs/transformers.md."""
+"""Importing this registers `attn_implementation="fmha"` with transformers. See docs/transformers.md."""
 
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ class _Name(str):
 # It must not contain "flash": models would leave windows, spans and sparse patterns out of their masks.
 NAME = _Name("fmha")
 OLDEST_VERSION = "5.19"
-SUPPORTED_VERSION = "5.27"  # the newest
+_NEXT_MAJOR_VERSION = "6.0"
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -27,8 +27,7 @@ def enable(model: Model) -> Model:
     """Switches `model` in place and returns it. `model.set_attn_implementation("sdpa")` switches back."""
     if not _is_supported_version():
         raise RuntimeError(
-            f"fmha relies on private parts of transformers {OLDEST_VERSION} to {SUPPORTED_VERSION}, "
-            f"but {transformers.__version__} is installed"
+            f"fmha needs transformers>={OLDEST_VERSION},<6, but {transformers.__version__} is installed"
         )
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"fmha: model must be a transformers PreTrainedModel, got {type(model).__name__}")
@@ -37,14 +36,14 @@ def enable(model: Model) -> Model:
 
 
 def _is_supported_version() -> bool:
-    return _release(OLDEST_VERSION) <= _release(transformers.__version__) <= _release(SUPPORTED_VERSION)
+    return _release(OLDEST_VERSION) <= _release(transformers.__version__) < _release(_NEXT_MAJOR_VERSION)
 
 
 def _release(version: str) -> list[int]:
     return [int(number) for number in version.split(".")[:2]]
 
 
-if _is_supported_version():  # only then are the private parts known to exist
+if _is_supported_version():
     from . import registration
 
     registration.register()

@@ -8,13 +8,12 @@ from torch import Tensor
 from fmha import ops
 from fmha._utils.copies import with_padded_heads
 from fmha._utils.errors import refuse
-from fmha._utils.varlen import dense_page_table, uniform_cu_seqlens
+from fmha._utils.varlen import dense_page_table
 
-from . import masks, paged_cache
-from .lazy_mask import Pattern
+from . import dense_batch, masks
 
 # What some models pass to change their scores. Other keywords are the model's own, passed to every layer.
-_UNSUPPORTED = ("position_bias", "head_mask", "indices", "block_indices", "sinks")
+_UNSUPPORTED = frozenset(("head_mask", "indices", "block_indices", "sinks"))
 
 
 def attend(
@@ -29,46 +28,54 @@ def attend(
     softcap: float | None = None,
     is_causal: bool | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """From `[B, heads, tokens, size]` to `[B, tokens, heads, size]`, and no attention weights."""
-    refuse(
-        dropout=dropout != 0,
-        output_attentions=wants_weights(module, kwargs),
-        **{name: kwargs.get(name) is not None for name in _UNSUPPORTED},
-    )
-    options = ops.make_options(
-        softmax_scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        logits_soft_cap=softcap or 0.0,
-        sink_logits=None if s_aux is None else s_aux.float(),
-    )
-    batch, _, q_len, _ = query.shape
-    if paged_cache.is_generate_batch(kwargs):
-        options |= _flag_options(module, is_causal, sliding_window)
-    if paged_cache.is_left_to_attention(kwargs):
-        key, value = paged_cache.update_in_attention(module, key, value, kwargs)
-    if (cache := kwargs.get(paged_cache.KEYWORD)) is not None:
-        return cache.attend(query, key, value, options)[None], None
-    if isinstance(kwargs.get("cu_seq_lens_k"), dict):  # caching would have picked this layer's entry
-        raise NotImplementedError(
-            "fmha does not support generate_batch for a layer that reads another's keys"
-        )
+    """From `[B, heads, tokens, size]` to `[B, tokens, heads, size]`, and no attention weights.
 
-    packing = (
-        None if kwargs.get("cu_seq_lens_q") is None else (kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
-    )
-    pattern = Pattern()
-    if attention_mask is not None:
-        pattern, query = masks.read_mask(attention_mask, module, query, key.shape[2], s_aux is not None)
-        options |= masks.mask_options(pattern, packing, batch, q_len, key.shape[2])
-    q, k, v = with_padded_heads(*(_tokens_first(states) for states in (query, key, value)))
-    if packing is not None and "custom_mask" not in options:
+    In a small model this function's own time counts, so an ordinary call passes few tests.
+    """
+    if dropout or wants_weights(module, kwargs) or not _UNSUPPORTED.isdisjoint(kwargs):
+        refuse(
+            dropout=dropout != 0,
+            output_attentions=wants_weights(module, kwargs),
+            **{name: kwargs.get(name) is not None for name in sorted(_UNSUPPORTED)},
+        )
+    batch, heads, rows, size = query.shape
+    options: ops.Options = {"softmax_scale": size**-0.5 if scaling is None else scaling}
+    if softcap:
+        options["logits_soft_cap"] = softcap
+    if s_aux is not None:
+        options["sink_logits"] = s_aux
+    if is_generate_batch(kwargs):
+        from .paged_cache import attend_step
+
+        refuse(position_bias_in_generate_batch=position_bias is not None)
+        options |= _flag_options(module, is_causal, sliding_window)
+        result, key, value = attend_step(module, query, key, value, options, kwargs)
+        if result is not None:
+            return result, None
+
+    _, _, keys, value_size = value.shape
+    q, k, v = _as_the_op_takes(query, key, value)
+    packing = None if (starts := kwargs.get("cu_seq_lens_q")) is None else (starts, kwargs["cu_seq_lens_k"])
+    shape = (batch, heads, rows, keys)
+    pattern = masks.read_mask(attention_mask, position_bias, packing, shape, q.dtype)
+    options |= pattern.options
+    if packing is not None and pattern.visible is None and "attn_mask" not in options:
         out = _attend_packed(q, k, v, *packing, options)
     else:
-        out, lse = _attend_dense(q, k, v, options)
+        out, lse = dense_batch.attend(q, k, v, shape, options)
         if pattern.averages_empty_rows:
             out = _with_empty_rows_averaged(out, lse, v)
-    return out[..., : value.shape[-1]].contiguous().unflatten(0, (batch, q_len)), None
+    if value_size % 8:
+        out = out[..., :value_size].contiguous()
+    return out.view(batch, rows, heads, value_size), None
+
+
+def is_generate_batch(kwargs: dict[str, Any]) -> bool:
+    """Whether a layer's keywords are those of `generate_batch`, which passes lengths in place of a mask."""
+    return "write_index" in kwargs
 
 
 def wants_weights(module: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
@@ -88,21 +95,12 @@ def _flag_options(
     return ops.make_options(causal=causal, window_left=left, window_right=right)
 
 
-def _tokens_first(states: Tensor) -> Tensor:
-    device = states.device.type
+def _as_the_op_takes(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As `[B, tokens, heads, size]`."""
+    device = "cpu" if q.is_cpu else q.device.type
     if torch.is_autocast_enabled(device):  # rotary embedding leaves q and k in fp32
-        states = states.to(torch.get_autocast_dtype(device))
-    return states.transpose(1, 2)
-
-
-def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: ops.Options) -> tuple[Tensor, Tensor]:
-    """Each request's keys are one page, so a dense cache is read where it lies."""
-    batch, q_len, kv_len = len(q), q.shape[1], k.shape[1]
-    cu_seqlens_q, table = uniform_cu_seqlens(batch, q_len, q.device), dense_page_table(batch, q.device)
-    options = options | ops.make_options(
-        seqlens_k=table.new_full((batch,), kv_len), max_seqlen_q=q_len, max_seqlen_k=kv_len
-    )
-    return ops.batch_prefill(q.flatten(0, 1), k, v, cu_seqlens_q, table[:, None], **options)
+        q, k, v = (states.to(torch.get_autocast_dtype(device)) for states in (q, k, v))
+    return with_padded_heads(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
 
 
 def _with_empty_rows_averaged(out: Tensor, lse: Tensor, v: Tensor) -> Tensor:

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fmha import ops
 
 
 class Pattern(NamedTuple):
-    """A mask as the op takes it: a row sees a key only if every field allows that."""
+    """A mask as the op takes it, and what its values would be."""
 
-    causal: bool = False  # the last row is aligned with the last key
-    # The farthest that a row sees, or -1. `visible` hides the rest too; this lets the kernel skip tiles.
-    reach: int = -1
+    options: ops.Options
+    # A row sees a key only if both of these allow that.
     visible: Tensor | None = None  # bool, and broadcasts to [B, 1, rows, keys]
+    causal: bool = False  # the last row is aligned with the last key
     # Whether a row may see no key, and must then average the values as it does in eager attention.
     averages_empty_rows: bool = False
 
@@ -26,6 +29,7 @@ class LazyMask(Tensor):
     """
 
     pattern: Pattern
+    sizes: tuple[int, ...]  # its shape, which would take a call of `__torch_function__`
     dense: Tensor | None
 
     @classmethod
@@ -39,7 +43,7 @@ class LazyMask(Tensor):
             return args[0]
         if func is Tensor.to and _only_moves(*args, **kwargs):  # as a device map does before each layer
             return _moved(*args)
-        return func(*_computed(args), **{name: _computed(value) for name, value in kwargs.items()})
+        return func(*computed(args), **{name: computed(value) for name, value in kwargs.items()})
 
 
 # What models and torch.compile ask of a tensor without needing its values. One that is missing here costs
@@ -58,7 +62,7 @@ _METADATA = (
 def lazy_mask(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> LazyMask:
     # Code that bypasses `__torch_function__` finds NaN, which cannot pass for a mask.
     mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
-    mask.pattern, mask.dense = pattern, None
+    mask.pattern, mask.sizes, mask.dense = pattern, tuple(shape), None
     return mask
 
 
@@ -72,15 +76,15 @@ def _only_moves(mask: Tensor, target: Any = None, *others: Any, **options: Any) 
 def _moved(mask: LazyMask, device: Any) -> LazyMask:
     if torch.device(device) == mask.device:
         return mask
-    visible = mask.pattern.visible
-    pattern = mask.pattern._replace(visible=None if visible is None else visible.to(device))
+    options, visible = tree_map_only(Tensor, lambda x: x.to(device), mask.pattern[:2])
+    pattern = mask.pattern._replace(options=options, visible=visible)
     return lazy_mask(pattern, mask.shape, mask.dtype, device)
 
 
-def _computed(value: Any) -> Any:
+def computed(value: Any) -> Any:
     """`value`, with a plain tensor in place of each lazy mask."""
     if type(value) in (list, tuple):
-        return type(value)([_computed(item) for item in value])
+        return type(value)([computed(item) for item in value])
     if not isinstance(value, LazyMask):
         return value
     if value.dense is None:

@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from fmha import ops
 from fmha._utils.varlen import locate_rows
 
-from . import additive_masks
-from .lazy_mask import LazyMask, Pattern, lazy_mask
+from . import padding as padded
+from .dense_batch import Shape
+from .lazy_mask import LazyMask, Pattern, computed, lazy_mask
+
+_NO_MASK = Pattern({})
 
 
 def make_mask(**request: Any) -> Tensor | None:
@@ -39,9 +43,15 @@ def make_mask(**request: Any) -> Tensor | None:
     chunked = window is not None and window == getattr(request.get("config"), "attention_chunk_size", None)
     window_matters = window is not None and max(rows, end if chunked else keys) > window
 
-    reach = -1
+    shape, reach, pattern = (request["batch_size"], 1, rows, keys), -1, None
     if (causal or bidirectional) and not window_matters and (padding is None or padding.shape[-1] == end):
-        visible = None if padding is None else padding[:, None, None, -keys:].bool()
+        visible = None if padding is None else padding[:, -keys:]
+        if visible is None:
+            pattern = Pattern(ops.make_options(causal=causal), causal=causal)
+        elif len(visible) == shape[0] and keys and not (is_tracing(visible) or visible.is_meta):
+            pattern = padded.pattern_of(visible, rows, causal)
+        if pattern is None:
+            visible = visible[:, None, None]
     else:
         request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         visible = masking_utils.sdpa_mask(**request)
@@ -50,52 +60,72 @@ def make_mask(**request: Any) -> Tensor | None:
             visible = visible | padding.all()
         elif window and window_matters and (causal or bidirectional):
             reach = window - causal  # only a causal window or chunk counts the row's own position
-        visible = visible.bool().contiguous()  # once, not in every layer
-    # A decoding step's token sees itself, so the step is spared a second pass over the values.
-    is_decoding = rows == 1 and (causal or isinstance(q_offset, Tensor)) and not bidirectional
-    pattern = Pattern(causal, reach, visible, averages_empty_rows=visible is not None and not is_decoding)
-    shape = (request["batch_size"], 1, rows, keys)
+    if pattern is None:
+        visible = visible.bool()
+        # `visible` hides what lies beyond the reach too, but this way the kernel need not look.
+        options = ops.make_options(causal=causal, window_left=reach, window_right=reach)
+        # A decoding step's token sees itself, so the step is spared a second pass over the values.
+        is_decoding = rows == 1 and (causal or isinstance(q_offset, Tensor)) and not bidirectional
+        pattern = Pattern(options | _hiding(visible, shape), visible, causal, not is_decoding)
     return lazy_mask(pattern, shape, request.get("dtype", torch.float32), request.get("device", "cpu"))
 
 
 def read_mask(
-    mask: Tensor, layer: torch.nn.Module, query: Tensor, kv_len: int, has_sinks: bool
-) -> tuple[Pattern, Tensor]:
-    """The pattern and the query with which the op gives eager attention's result for `mask`."""
-    shape = [len(query), 1, query.shape[2], kv_len]
-    _check_form(mask, shape)
-    if isinstance(mask, LazyMask) and mask.dense is None and list(mask.shape[2:]) == shape[2:]:
-        return mask.pattern, query
-    if mask.is_floating_point():
-        additive_masks.check_values(mask, layer)
-        mask, query = additive_masks.as_boolean(mask, query, has_sinks)
-    return Pattern(visible=mask), query
+    mask: Tensor | None,
+    bias: Tensor | None,
+    packing: tuple[Tensor, Tensor] | None,
+    shape: Shape,
+    dtype: torch.dtype,
+) -> Pattern:
+    """The pattern with which the op gives eager attention's result for a layer's mask and position bias.
+
+    `packing` has the offsets of the rows and keys of packed prompts. They become part of the pattern, unless
+    it is empty otherwise.
+    """
+    batch, _, rows, keys = shape
+    if mask is None:
+        pattern = _NO_MASK
+    elif type(mask) is LazyMask and mask.dense is None and mask.sizes == (batch, 1, rows, keys):
+        pattern = mask.pattern
+    elif _checked("attention_mask", mask, shape).dtype == torch.bool:
+        pattern = Pattern(_hiding(mask, shape), mask)
+    else:
+        pattern, bias = _NO_MASK, computed(mask) if bias is None else bias + mask
+    if packing is not None and (pattern.visible is not None or bias is not None):
+        row_ids, key_ids = _sequence_ids(packing[0], batch, rows), _sequence_ids(packing[1], batch, keys)
+        visible = row_ids[:, None, :, None] == key_ids[:, None, None, :]
+        visible = visible if pattern.visible is None else visible & pattern.visible
+        options = ops.make_options(causal=pattern.causal) | _hiding(visible, shape)
+        pattern = pattern._replace(options=options, visible=visible)
+    if bias is None:
+        return pattern
+    bias = _checked("position_bias", bias, shape)
+    bias = bias if bias.dtype in (dtype, torch.float32) else bias.float()
+    if (hiding := pattern.options.get("attn_mask")) is not None:
+        bias = bias.where(hiding, -torch.inf)
+    return pattern._replace(options=pattern.options | ops.make_options(attn_mask=bias))
 
 
-def _check_form(mask: Tensor, shape: list[int]) -> None:
-    if mask.dim() != 4 or mask.shape[1] != 1 or not (mask.dtype == torch.bool or mask.is_floating_point()):
+def _checked(name: str, mask: Tensor, shape: Shape) -> Tensor:
+    if mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise NotImplementedError(
-            f"fmha does not support an attention_mask of {mask.dtype} {list(mask.shape)} in a layer; "
-            "accepted: bool or float [B, 1, rows, keys]"
+            f"fmha does not support {name} of {mask.dtype} {list(mask.shape)} in a layer; "
+            "accepted: bool or float [B, heads, rows, keys]"
         )
     if any(size != 1 and size != full for size, full in zip(mask.shape, shape, strict=True)):
-        raise ValueError(f"fmha: attention_mask is {list(mask.shape)}, which does not broadcast to {shape}")
+        raise ValueError(f"fmha: {name} is {list(mask.shape)}, which does not broadcast to {list(shape)}")
+    return mask
 
 
-def mask_options(
-    pattern: Pattern, packing: tuple[Tensor, Tensor] | None, batch: int, q_len: int, kv_len: int
-) -> ops.Options:
-    """The options for `pattern`, and for `packing`: the offsets of the rows and keys of packed prompts."""
-    causal, reach, visible, _ = pattern
-    options = ops.make_options(causal=causal, window_left=reach, window_right=reach)
-    if visible is None:
-        return options
-    if packing is not None:
-        rows, keys = _sequence_ids(packing[0], batch, q_len), _sequence_ids(packing[1], batch, kv_len)
-        visible = visible & (rows[:, None, :, None] == keys[:, None, None, :])
-    options["custom_mask"] = visible.expand(batch, 1, q_len, kv_len).contiguous().view(-1)
-    options["mask_indptr"] = torch.arange(batch + 1, device=visible.device) * (q_len * kv_len)
-    return options
+def _hiding(visible: Tensor, shape: Shape) -> ops.Options:
+    """The options for a bool mask. A GPU's faster kernels take only `custom_mask`, which is worth a copy."""
+    batch, _, rows, keys = shape
+    if visible.is_cpu or visible.shape[1] > 1:
+        return ops.make_options(attn_mask=visible)
+    return ops.make_options(
+        custom_mask=visible.expand(batch, 1, rows, keys).flatten(),
+        mask_indptr=torch.arange(batch + 1, device=visible.device) * (rows * keys),
+    )
 
 
 def _sequence_ids(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:

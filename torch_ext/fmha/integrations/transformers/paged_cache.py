@@ -77,9 +77,19 @@ class LayerCache:
         return ops.merge_states(torch.stack(outs), torch.stack(lses))[0]
 
 
-def is_generate_batch(kwargs: dict[str, Any]) -> bool:
-    """Whether a layer's keywords are those of `generate_batch`, which passes lengths in place of a mask."""
-    return "write_index" in kwargs
+def attend_step(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, options: ops.Options, kwargs: dict[str, Any]
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """A layer's result, or else None and the K and V that the stock cache has gathered for it."""
+    if is_left_to_attention(kwargs):
+        key, value = update_in_attention(layer, key, value, kwargs)
+    if (cache := kwargs.get(KEYWORD)) is not None:
+        return cache.attend(query, key, value, options)[None], key, value
+    if isinstance(kwargs.get("cu_seq_lens_k"), dict):  # caching would have picked this layer's entry
+        raise NotImplementedError(
+            "fmha does not support generate_batch for a layer that reads another's keys"
+        )
+    return None, key, value
 
 
 def is_left_to_attention(kwargs: dict[str, Any]) -> bool:

@@ -1,25 +1,28 @@
 """Makes our attention known to transformers, and decides which models may have it."""
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from fmha._utils.errors import refuse
 
-from . import NAME, attention, masks, paged_cache
+from . import NAME, attention, masks
 
-# These model types rule out flash-attn only because it cannot apply their masks.
-_NEED_MASKS = ("gemma3", "gemma4", "paligemma", "llama4", "llama4_text", "llama4_vision_model")
-# These parts of a model keep their attention. Gemma 4's computes its own, and SAM 3's need a bias.
-_LEFT_ALONE = ("gemma4_audio", "sam3_detr_decoder", "sam3_lite_text_detr_decoder")
+# These parts of a model keep their attention, because they compute their own.
+_LEFT_ALONE = ("gemma4_audio",)
 
 
 def register() -> None:
     AttentionInterface.register(NAME, attention.attend)
     AttentionMaskInterface.register(NAME, masks.make_mask)
-    paged_cache.pass_lengths_to(NAME)
-    paged_cache.defer_updates_for(NAME)
+    # Only `generate_batch` needs private parts of transformers, so only it fails if a release has moved them.
+    with suppress(ImportError):
+        from . import paged_cache
+
+        paged_cache.pass_lengths_to(NAME)
+        paged_cache.defer_updates_for(NAME)
     stock_choice = PreTrainedModel.get_correct_attn_implementation
 
     # A model that is built from a switched config never passes through `enable`, and needs its checks too.
@@ -53,10 +56,11 @@ def _is(part: PreTrainedModel, model_types: tuple[str, ...]) -> bool:
 
 
 def _check(part: PreTrainedModel) -> None:
-    flash_style = part._supports_flash_attn or _is(part, _NEED_MASKS)
-    if not flash_style or not part._can_set_attn_implementation() or _is(part, _LEFT_ALONE):
+    # A model that allows only eager attention computes something there that it passes to no other.
+    is_replaceable = part._supports_flash_attn or part._supports_sdpa
+    if not is_replaceable or not part._can_set_attn_implementation() or _is(part, _LEFT_ALONE):
         raise NotImplementedError(
-            f"fmha does not support {type(part).__name__}: it cannot use a flash-style attention function"
+            f"fmha does not support {type(part).__name__}: its attention function cannot be replaced"
         )
     refuse(output_attentions=attention.wants_weights(part, {}))
 
@@ -69,10 +73,12 @@ def _add_hooks(part: PreTrainedModel) -> None:
 
 def _refuse_weights(part: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
     """Not every model tells its layers that it collects their weights."""
-    if part.config._attn_implementation == NAME:
-        refuse(output_attentions=attention.wants_weights(part, kwargs))
+    if attention.wants_weights(part, kwargs):
+        refuse(output_attentions=part.config._attn_implementation == NAME)
 
 
 def _require_update(part: PreTrainedModel, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    if part.config._attn_implementation == NAME:
+    if "cache" in kwargs and attention.is_generate_batch(kwargs) and part.config._attn_implementation == NAME:
+        from . import paged_cache
+
         paged_cache.require_update(part, kwargs)

@@ -1,0 +1,99 @@
+"""Times transformers' decoding steps and its attention over a long prompt, with stock SDPA and with fmha."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from models import DEVICE, load
+from tabulate import tabulate
+from transformers import AttentionInterface, DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from fmha.integrations.transformers import NAME
+
+# Layers so narrow that a step is nothing but overhead.
+NARROW = dict(
+    hidden_size=32, intermediate_size=32, num_attention_heads=4, num_key_value_heads=2, vocab_size=99
+)
+DECODING = {"a step of a short chat": [48], "a step of a padded batch": [96, 20, 61, 40]}
+STEPS = 8
+
+
+def clock() -> float:
+    if DEVICE != "cpu":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def step_seconds(model: Any, lengths: list[int]) -> float:
+    """The fastest of a few steps, as `generate` makes them."""
+    mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long().to(DEVICE)
+    cache = DynamicCache(config=model.config)
+    model(mask, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
+    token, times = mask[:, -1:].clone(), []
+    for _ in range(STEPS):
+        mask = torch.cat([mask, token], 1)
+        start = clock()
+        model(token, attention_mask=mask, past_key_values=cache)
+        times.append(clock() - start)
+    return min(times)
+
+
+def attention_seconds(model: Any, tokens: int) -> float:
+    """In all the layers of one prefill."""
+    name = model.config._attn_implementation
+    attend, times = ALL_ATTENTION_FUNCTIONS[name], []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        start = clock()
+        result = attend(*args, **kwargs)
+        times.append(clock() - start)
+        return result
+
+    AttentionInterface.register(name, timed)
+    model(torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE), logits_to_keep=1)
+    AttentionInterface.register(name, attend)
+    return sum(times)
+
+
+def compare(model: Any, measure: Callable[[Any, Any], float], size: Any, rounds: int) -> list[Any]:
+    """The two take turns, and each one's best round counts."""
+    times: dict[str, list[float]] = {"sdpa": [], NAME: []}
+    for _ in range(rounds):
+        for name, samples in times.items():
+            model.set_attn_implementation(name)
+            samples.append(measure(model, size))
+    stock, ours = map(min, times.values())
+    return [stock * 1e3, ours * 1e3, f"{stock / ours:.2f}x"]
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompt-tokens", type=int, default=2048)
+    parser.add_argument("--rounds", type=int, default=2, help="the narrow model gets 20 times as many")
+    args = parser.parse_args()
+    if min(args.prompt_tokens, args.rounds) < 1:
+        parser.error("the numbers must be at least 1")
+
+    chat, rows = load(), []
+    narrow = LlamaForCausalLM(LlamaConfig(**NARROW, num_hidden_layers=8)).eval().to(DEVICE)
+    for dtype in (torch.float32, torch.bfloat16):
+        for name, model, rounds in (
+            ("narrow", narrow, 20 * args.rounds),
+            (chat.name, chat.model, args.rounds),
+        ):
+            for case, lengths in DECODING.items():
+                rows.append([name, dtype, case, *compare(model.to(dtype), step_seconds, lengths, rounds)])
+        case = f"attention over {args.prompt_tokens:,} tokens"
+        rows.append(
+            [chat.name, dtype, case, *compare(chat.model, attention_seconds, args.prompt_tokens, args.rounds)]
+        )
+    print(f"{DEVICE}, {torch.get_num_threads()} threads")
+    print(tabulate(rows, ["model", "dtype", "", "stock ms", "fmha ms", "speed-up"], "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()
