@@ -3,12 +3,13 @@
 import argparse
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
 from models import DEVICE, load
 from tabulate import tabulate
-from transformers import AttentionInterface, DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fmha.integrations.transformers import NAME
@@ -28,17 +29,19 @@ def clock() -> float:
 
 
 def step_seconds(model: Any, lengths: list[int]) -> float:
-    """The fastest of a few steps, as `generate` makes them."""
+    """The fastest of a few steps of `generate`."""
     mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long().to(DEVICE)
-    cache = DynamicCache(config=model.config)
-    model(mask, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
-    token, times = mask[:, -1:].clone(), []
-    for _ in range(STEPS):
-        mask = torch.cat([mask, token], 1)
-        start = clock()
-        model(token, attention_mask=mask, past_key_values=cache)
-        times.append(clock() - start)
-    return min(times)
+    starts: list[float] = []
+    with model.register_forward_pre_hook(lambda *_: starts.append(clock())):
+        model.generate(
+            mask,
+            attention_mask=mask,
+            max_new_tokens=STEPS + 2,
+            do_sample=False,
+            eos_token_id=-1,
+            pad_token_id=0,
+        )
+    return min(end - start for start, end in pairwise(starts[1:]))
 
 
 def attention_seconds(model: Any, tokens: int) -> float:

@@ -61,3 +61,13 @@ def test_speed_comparison(run_example, clock):
     output = run_example("generate_batch_speed.py", "--prompt-tokens", "90", "40", *clock)
     assert len(re.findall(r"\d\.\d\dx", output)) == 3
     assert "Same tokens: True" in output or hub.models.DEVICE != "cpu"  # bf16 may flip a random model's token
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_network")
+def test_the_timings_of_transformers_and_of_sdpa(run_example):
+    for count, *command in (
+        (10, "transformers_speed.py", "--prompt-tokens=40"),
+        (6, "sdpa_speed.py", "--only=tiny"),
+    ):
+        assert len(re.findall(r"\d\.\d\dx", run_example(*command, "--rounds=1"))) == count

@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.masking_utils import create_bidirectional_sliding_window_mask
 from transformers.models.mistral.modeling_mistral import eager_attention_forward
 
 from fmha import ops
-from fmha.integrations.transformers import SUPPORTED_VERSION, enable
+from fmha.integrations.transformers import enable
 from fmha.integrations.transformers.attention import attend
+from tests.helpers import run_python
 from tests.integrations.random_models import (
     DECODERS,
     GROUPED,
@@ -43,9 +44,69 @@ def test_forward(kind, padding):
         inputs["attention_mask"][:, 1::3] = 0
     if padding == "none":
         del inputs["attention_mask"]
-    with Recording() if kind == "llama" and padding != "none" else torch.no_grad():  # it allows no host read
+    assert_near(ours(**inputs).logits, stock(**inputs).logits)  # in the rows of padding too
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The index tensors and options of each call of the op."""
+    noted, attend = [], ops.batch_prefill
+
+    def note(*args, **options):
+        noted.append(options | dict(cu_seqlens_q=args[3], page_table=args[4]))
+        return attend(*args, **options)
+
+    monkeypatch.setattr(ops, "batch_prefill", note)
+    return noted
+
+
+@pytest.mark.parametrize(("kind", "auto"), [("llama", AutoModelForCausalLM), ("bert", AutoModel)])
+@pytest.mark.parametrize("side", [None, "left", "right"])
+def test_padding_becomes_lengths_that_all_layers_share(kind, auto, side, calls):
+    stock, ours = pair(kind, auto)
+    inputs = padded(side) if side else dict(input_ids=torch.tensor(PROMPTS[:1]))
+    assert_near(ours(**inputs)[0], stock(**inputs)[0])
+    first, second = calls
+    assert not first.keys() & {"custom_mask", "attn_mask"}
+    assert all(second[name] is x for name, x in first.items() if isinstance(x, torch.Tensor))
+
+
+def test_a_captured_graph_reads_its_padding_on_the_device(monkeypatch):
+    monkeypatch.setattr("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
+    (stock, ours), inputs = pair("llama"), padded("left")
+    with Recording() as graph:
         logits = ours(**inputs).logits
-    assert_near(logits, stock(**inputs).logits)  # in the rows of padding too
+    for name, x in padded("right").items():
+        inputs[name].copy_(x)
+    graph.replay()
+    assert_near(logits, stock(**inputs).logits)
+
+
+def test_index_tensors_from_inference_mode_serve_a_pass_in_grad_mode():
+    stock, ours = pair("llama")
+    ids = torch.tensor([PROMPTS[0][:19]] * 5)
+    with torch.inference_mode():
+        ours(ids)
+    with torch.enable_grad():
+        assert_near(ours(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+def test_t5s_position_bias(padding, cache, calls):
+    sizes = dict(d_ff=64, d_kv=16, num_decoder_layers=2, decoder_start_token_id=1)
+    stock, ours = pair("t5", AutoModelForSeq2SeqLM, **sizes)
+    inputs = padded("left" if padding == "left" else "right")
+    if padding == "holes":
+        inputs["attention_mask"][:, 1::3] = 0
+    assert_generate_matches(stock, ours, inputs, cache_implementation=cache)
+    assert len(calls) == 2 + 8 * 4
+
+
+@pytest.mark.skipif(RELEASE < (5, 27), reason="Falcon computes its own attention")
+def test_alibi_that_a_model_adds_to_its_mask(calls):
+    assert_generate_matches(*pair("falcon", alibi=True), padded("left"))
+    assert calls[0]["attn_mask"].shape == (3, 4, 21, 21)
 
 
 @every_decoder
@@ -209,9 +270,24 @@ def test_what_cannot_be_honoured_is_named():
         enable(torch.nn.Linear(1, 1))
 
 
-@pytest.mark.parametrize("version", ["4.20.0", "5.2.0", "5.18.9", "5.28.0.dev0", "6.20.0"])
+@pytest.mark.parametrize("version", ["4.20.0", "5.2.0", "5.18.9", "6.0.0.dev0", "6.20.0"])
 def test_other_versions_are_named(version, monkeypatch):
     _, model = pair("llama")
     monkeypatch.setattr("fmha.integrations.transformers.transformers.__version__", version)
-    with pytest.raises(RuntimeError, match=f"5.19 to {SUPPORTED_VERSION}, but {version} is installed"):
+    with pytest.raises(RuntimeError, match=f"transformers>=5.19,<6, but {version} is installed"):
         enable(model)
+
+
+@pytest.mark.thorough
+def test_a_later_release_that_has_moved_what_generate_batch_needs():
+    program = """
+import torch, transformers
+from transformers.generation.continuous_batching import cache_allocators
+transformers.__version__ = "5.99.0"
+del cache_allocators.FullAttentionCacheAllocator
+from tests.integrations.random_models import assert_generate_matches, padded, pair
+with torch.no_grad():
+    assert_generate_matches(*pair("llama"), padded("left"))
+"""
+    done = run_python("-c", program)
+    assert done.returncode == 0, done.stderr

@@ -43,6 +43,21 @@ def test_a_model_that_enable_refuses_cannot_be_built_from_a_config():
         AutoModel.from_config(AutoConfig.for_model("bloom", **SIZES), attn_implementation=NAME)
 
 
+@pytest.mark.parametrize("how", ["from_pretrained", "set_attn_implementation"])
+def test_transformers_own_switches(how, tmp_path, monkeypatch):
+    calls, attend = [], ops.batch_prefill
+    monkeypatch.setattr(ops, "batch_prefill", lambda *args, **kw: calls.append(1) or attend(*args, **kw))
+    stock, _ = pair("llama")
+    stock.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="fmha" if how == "from_pretrained" else None
+    )
+    if how == "set_attn_implementation":
+        model.set_attn_implementation("fmha")
+    assert_near(model(IDS).logits, stock(IDS).logits)
+    assert len(calls) == 2
+
+
 def test_a_checkpoint_does_not_depend_on_fmha(tmp_path):
     stock, ours = pair("llama")
     ours.save_pretrained(tmp_path)

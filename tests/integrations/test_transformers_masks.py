@@ -3,13 +3,11 @@
 import pytest
 import torch
 
-from fmha.integrations.transformers import additive_masks
 from tests.integrations.random_models import PROMPTS, assert_generate_matches, assert_near, padded, pair
 from tests.integrations.recording import Recording
 
 MINIMUM = torch.finfo(torch.float32).min
 IDS = torch.tensor([PROMPTS[0][:12], PROMPTS[2]])
-BIAS = "values other than 0"
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +30,7 @@ def assert_masked_forward_matches(stock, ours, mask):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
-@pytest.mark.parametrize("hidden", [MINIMUM, -torch.inf])
+@pytest.mark.parametrize("hidden", [MINIMUM, -torch.inf, -1e9, -1e4])
 def test_forward(kind, hidden):
     stock, ours = pair(kind)
     shared, keys_only = scattered(1), torch.arange(12).view(1, 1, 1, 12) % 3 > 0
@@ -92,71 +90,40 @@ def test_generate_with_a_padded_batch(cache, hidden):
     assert_generate_matches(stock, ours, inputs, cache_implementation=cache)
 
 
-@pytest.mark.parametrize("value", [-1e9, -1.0, 1.0, torch.inf, torch.nan])
-def test_a_bias_is_refused(value):
-    _, model = pair("llama")
-    mask = additive(scattered())
-    mask[1, 0, 5, 2] = value
-    with pytest.raises(NotImplementedError, match=rf"attention_mask of torch\.float32 with {BIAS}"):
-        model(IDS, attention_mask=mask)
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_bias_for_each_head(kind, dtype):
+    assert_masked_forward_matches(*pair(kind), torch.randn(2, 4, 12, 12).to(dtype))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_mask_is_checked_once_in_each_pass(mode, monkeypatch):
-    checks, only_hides = [], additive_masks._only_hides
-    monkeypatch.setattr(additive_masks, "_only_hides", lambda mask: checks.append(1) or only_hides(mask))
-    (stock, ours), (_, other) = pair("llama", num_hidden_layers=3), pair("llama")
-    with mode():
-        mask = additive(scattered())
-        assert_masked_forward_matches(stock, ours, mask)
-        assert len(checks) == 1
-        mask.copy_(additive(scattered()))
-        assert_masked_forward_matches(stock, ours, mask)
-        assert len(checks) == 2
-        mask[0, 0, 0, 0] = 1
-        for model in (ours, other):
-            with pytest.raises(NotImplementedError, match=BIAS):
-                model(IDS, attention_mask=mask)
+def test_a_bool_mask_for_each_head():
+    stock, ours = pair("llama")
+    visible = scattered(8).view(2, 4, 12, 12)
+    assert_near(ours(IDS, attention_mask=visible).logits, stock(IDS, attention_mask=additive(visible)).logits)
 
 
-def test_a_changed_mask_is_checked_by_layers_that_had_another():
-    _, model = pair("gemma2")
-    reused, other = additive(scattered()), additive(scattered())
-    model(IDS, attention_mask=dict(sliding_attention=reused, full_attention=other))
-    reused[0, 0, 0, 0] = 1
-    with pytest.raises(NotImplementedError, match=BIAS):
-        model(IDS, attention_mask=dict(sliding_attention=other, full_attention=reused))
-
-
-def test_a_captured_graph_checks_the_mask_without_waiting(monkeypatch):
+def test_a_captured_graph_reads_the_mask_anew(monkeypatch):
     monkeypatch.setattr("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
     stock, ours = pair("llama")
     mask = additive(scattered())
     with Recording() as graph:
         logits = ours(IDS, attention_mask=mask).logits
-    mask.copy_(additive(scattered()))
+    mask.normal_()
     graph.replay()
     assert_near(logits, stock(IDS, attention_mask=mask).logits)
-    mask[0, 0, 0, 0] = 1
-    with pytest.raises(RuntimeError, match=BIAS):
-        graph.replay()
 
 
 @pytest.mark.slow
-def test_a_compiled_model_checks_the_mask():
+def test_a_compiled_model():
     stock, ours = pair("llama")
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    mask = additive(scattered())
-    assert_masked_forward_matches(stock, compiled, mask)
-    with pytest.raises(RuntimeError, match=BIAS):
-        compiled(IDS, attention_mask=mask + 1)
+    assert_masked_forward_matches(stock, compiled, additive(scattered()) + torch.randn(12))
 
 
 def test_other_forms_are_named():
     _, model = pair("llama")
-    with pytest.raises(NotImplementedError, match=r"torch\.float32 \[2, 4, 12, 12\]"):
-        model(IDS, attention_mask=torch.zeros(2, 4, 12, 12))
     with pytest.raises(NotImplementedError, match=r"torch\.int64 \[2, 1, 12, 12\]"):
         model(IDS, attention_mask=scattered().long())
-    with pytest.raises(ValueError, match=r"does not broadcast to \[2, 1, 12, 12\]"):
-        model(IDS, attention_mask=torch.zeros(2, 1, 12, 13))
+    for shape in ((2, 1, 12, 13), (2, 3, 12, 12)):
+        with pytest.raises(ValueError, match=r"does not broadcast to \[2, 4, 12, 12\]"):
+            model(IDS, attention_mask=torch.zeros(shape))

@@ -137,7 +137,7 @@ def test_a_plain_causal_mask_is_never_computed(monkeypatch):
 
     model.model.layers[1].register_forward_pre_hook(move_as_a_device_map_does, with_kwargs=True)
     model(torch.tensor(PROMPTS[:1]))
-    assert [(call["causal"], "custom_mask" in call) for call in calls] == [(True, False)] * 2
+    assert [(call["causal"], "attn_mask" in call) for call in calls] == [(True, False)] * 2
     assert masks[0].dense is None
 
 

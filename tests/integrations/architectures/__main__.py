@@ -23,6 +23,7 @@ os.environ |= dict(HF_HUB_OFFLINE="1", TQDM_DISABLE="1")  # some default configs
 import torch
 import transformers
 
+from fmha.integrations.transformers.lazy_mask import Pattern
 from tests.integrations.architectures.check import EQUAL, FAILED, NOT_BUILT, REFUSED, Outcome, check
 
 # For each architecture. The wall clock is only for a hang, since a busy machine stretches it.
@@ -67,7 +68,9 @@ def main() -> int:
     logging.disable()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     # This also imports the common modules, once for all children.
-    with mock.patch("fmha.integrations.transformers.masks.mask_options", return_value=dict(causal=True)):
+    with mock.patch(
+        "fmha.integrations.transformers.masks.read_mask", return_value=Pattern(dict(causal=True))
+    ):
         if check("mistral").status != FAILED:
             sys.exit("The sweep does not notice attention that ignores padding and windows.")
     gc.freeze()
