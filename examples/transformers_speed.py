@@ -1,6 +1,7 @@
 """Times transformers' decoding steps and its attention over a long prompt, with stock SDPA and with fmha."""
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -38,7 +39,7 @@ def step_seconds(model: Any, lengths: list[int]) -> float:
             attention_mask=mask,
             max_new_tokens=STEPS + 2,
             do_sample=False,
-            eos_token_id=-1,
+            eos_token_id=None,
             pad_token_id=0,
         )
     return min(end - start for start, end in pairwise(starts[1:]))
@@ -62,12 +63,13 @@ def attention_seconds(model: Any, tokens: int) -> float:
 
 
 def compare(model: Any, measure: Callable[[Any, Any], float], size: Any, rounds: int) -> list[Any]:
-    """The two take turns, and each one's best round counts."""
-    times: dict[str, list[float]] = {"sdpa": [], NAME: []}
+    """The two take turns, and each one's best round counts. The stock model has never been switched."""
+    switched = copy.deepcopy(model)
+    switched.set_attn_implementation(NAME)
+    times: dict[Any, list[float]] = {model: [], switched: []}
     for _ in range(rounds):
-        for name, samples in times.items():
-            model.set_attn_implementation(name)
-            samples.append(measure(model, size))
+        for own, samples in times.items():
+            samples.append(measure(own, size))
     stock, ours = map(min, times.values())
     return [stock * 1e3, ours * 1e3, f"{stock / ours:.2f}x"]
 

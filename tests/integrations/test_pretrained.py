@@ -3,6 +3,7 @@ import torch
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     AutoTokenizer,
     ContinuousBatchingConfig,
     GenerationConfig,
@@ -38,6 +39,21 @@ def test_smollm2_picks_the_same_tokens():
     batching = ContinuousBatchingConfig(page_size=4, num_blocks=32, max_batch_tokens=8)
     results = model.generate_batch(tokenizer(TEXTS).input_ids, greedy, batching, warmup=False)
     assert [result.generated_tokens for result in results.values()] == stock[:, -10:].tolist()
+
+
+@pytest.mark.thorough
+def test_t5_translates_as_with_stock_attention():
+    name = "google-t5/t5-small"
+    source = hub.require(name)
+    texts = [f"translate English to German: {text}" for text in TEXTS]
+    inputs = AutoTokenizer.from_pretrained(name, **source)(texts, padding=True, return_tensors="pt")
+    stock, ours = (
+        AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation=choice, **source).generate(
+            **inputs, max_new_tokens=12
+        )
+        for choice in ("sdpa", "fmha")
+    )
+    assert torch.equal(ours, stock)
 
 
 def test_minilm_embeddings_match():

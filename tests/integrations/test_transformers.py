@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.masking_utils import create_bidirectional_sliding_window_mask
@@ -10,6 +11,7 @@ from transformers.models.mistral.modeling_mistral import eager_attention_forward
 from fmha import ops
 from fmha.integrations.transformers import enable
 from fmha.integrations.transformers.attention import attend
+from fmha.testing import _capture, load_case
 from tests.helpers import run_python
 from tests.integrations.random_models import (
     DECODERS,
@@ -71,6 +73,22 @@ def test_padding_becomes_lengths_that_all_layers_share(kind, auto, side, calls):
     assert all(second[name] is x for name, x in first.items() if isinstance(x, torch.Tensor))
 
 
+@pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS], ids=["alone", "padded"])
+def test_a_decoding_step_takes_the_short_call_unless_it_is_watched(prompts, calls, tmp_path):
+    (stock, ours), inputs = pair("llama"), padded("left", prompts)
+    assert_generate_matches(stock, ours, inputs)
+    assert len(calls) == 2
+    with FlopCounterMode(display=False):
+        assert_generate_matches(stock, ours, inputs)
+    assert len(calls) == 2 + 8 * 2
+    _capture.install(tmp_path)
+    try:
+        assert_generate_matches(stock, ours, inputs)
+    finally:
+        _capture.uninstall()
+    assert len(load_case(max(tmp_path.iterdir())).batch.q) == len(prompts)
+
+
 def test_a_captured_graph_reads_its_padding_on_the_device(monkeypatch):
     monkeypatch.setattr("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
     (stock, ours), inputs = pair("llama"), padded("left")
@@ -100,7 +118,7 @@ def test_t5s_position_bias(padding, cache, calls):
     if padding == "holes":
         inputs["attention_mask"][:, 1::3] = 0
     assert_generate_matches(stock, ours, inputs, cache_implementation=cache)
-    assert len(calls) == 2 + 8 * 4
+    assert [call["attn_mask"].shape[1:] for call in calls[:2]] == [(4, 21, 21)] * 2
 
 
 @pytest.mark.skipif(RELEASE < (5, 27), reason="Falcon computes its own attention")

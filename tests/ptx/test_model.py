@@ -44,6 +44,9 @@ def test_smollm2_picks_the_tokens_of_stock_attention(device, interpreted, monkey
         return result
 
     monkeypatch.setattr(fmha.ops, "batch_prefill", checked)
+    monkeypatch.setattr(
+        "fmha.integrations.transformers.attention.try_dense", lambda *_: None
+    )  # the CPU's own
     enable(model)
     assert torch.equal(model.generate(**inputs, **prefill_and_one_decode), stock)
     layers = model.config.num_hidden_layers

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
@@ -21,7 +21,7 @@ from fmha._core.schema import MUTATING_OPS, keyword_defaults, operator, written_
 _registrations = torch.library.Library("fmha", "FRAGMENT")
 # For each name: the op, its no-grad variant, and the positions of the arguments that they write.
 _ops: dict[str, tuple[Any, Any, tuple[int, ...]]] = {}
-COMMON_PREFILL = "_batch_prefill_common"
+COMMON_PREFILL, TRY_DENSE = "_batch_prefill_common", "_try_dense"
 _common_options: set[str] = set()
 
 
@@ -32,7 +32,7 @@ def no_grad_name(name: str) -> str:
 def call_op(name: str, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
     """Calls the op, or its no-grad variant if that does the same and no tracer would record it."""
     op, no_grad_op, written = _ops[name]
-    if is_compiling() or is_grad_enabled() or has_torch_function(args) or in_forward_mode(args[0]):
+    if _needs_public_op(args):
         return op(*args, **options)
     if name == "batch_prefill" and _common_options.issuperset(options):
         no_grad_op = _ops[COMMON_PREFILL][1]
@@ -42,7 +42,20 @@ def call_op(name: str, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any
     return results
 
 
-def in_forward_mode(any_tensor: torch.Tensor) -> bool:
+def try_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor | None:
+    """On the CPU, attention from `[B, heads, tokens, size]` to `[B, tokens, heads, size]` in one short call.
+
+    None if the call needs `batch_prefill`, because of its shapes or because something is watching it.
+    """
+    args = q, k, v, mask, scale
+    return None if _needs_public_op(args) else _ops[TRY_DENSE][1](*args)
+
+
+def _needs_public_op(args: tuple[Any, ...]) -> bool:
+    return is_compiling() or is_grad_enabled() or has_torch_function(args) or in_forward_mode(args[0])
+
+
+def in_forward_mode(any_tensor: Tensor) -> bool:
     """Whether a level of forward-mode differentiation is open. Only then is a tensor's primal a new view."""
     return unpack_dual(any_tensor).primal is not any_tensor
 
@@ -54,15 +67,16 @@ def bump_versions(written: Sequence[int], args: Sequence[Any]) -> None:
 
 def register() -> None:
     for name in ("batch_prefill", "merge_states", *MUTATING_OPS):
-        _ops[name] = _register_variant(name, no_grad_name(name))
-    _ops[COMMON_PREFILL] = _register_variant("batch_prefill", COMMON_PREFILL)
+        _ops[name] = _register_variant(no_grad_name(name), operator(name))
+    _ops[COMMON_PREFILL] = _register_variant(COMMON_PREFILL, operator("batch_prefill"))
+    _ops[TRY_DENSE] = _register_variant(TRY_DENSE, lambda *_: None)
     _common_options.update(keyword_defaults(operator(COMMON_PREFILL)))
 
 
-def _register_variant(name: str, variant: str) -> tuple[Any, Any, tuple[int, ...]]:
-    _registrations.impl(variant, torch.library.fallthrough_kernel, "Autograd")
+def _register_variant(name: str, public_op: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
     # Dispatch modes, tensor subclasses, TorchScript and devices without a kernel get the op itself.
     for key in ("Python", "Tracer", "CompositeExplicitAutograd"):
-        _registrations.impl(variant, operator(name), key)
+        _registrations.impl(name, public_op, key)
     # `op` is the binding that an overload's `__call__` would forward to.
-    return operator(name), operator(variant).op, written_positions(operator(name))
+    return public_op, operator(name).op, written_positions(operator(name))

@@ -29,7 +29,7 @@ class Activation:
             torch.library.Library("aten", "IMPL"),
             torch.library.Library("fmha", "FRAGMENT"),
         )
-        # torch_ext/csrc/cpu/sdpa.cpp hands back through this op what it does not take.
+        # torch_ext/csrc/cpu/dense_ops.cpp hands back through this op what it does not take.
         self._own.define(
             "_torch_sdpa(Tensor q, Tensor k, Tensor v, float dropout_p, bool is_causal, *, "
             "Tensor? attn_mask, float? scale) -> (Tensor, Tensor)"

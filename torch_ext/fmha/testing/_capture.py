@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fmha._core.no_grad import COMMON_PREFILL, no_grad_name
+from fmha._core.no_grad import COMMON_PREFILL, TRY_DENSE, no_grad_name
 from fmha._utils.errors import one_line
 
 from .cases import save_case
@@ -73,6 +73,7 @@ def install(directory: str | os.PathLike[str]) -> None:
     for name in _OPERATORS:
         operator = getattr(torch.ops.fmha, name).default
         _library.impl(name, _saving_kernel(operator, recorder), _KEY.name, with_keyset=True)
+    _library.impl(TRY_DENSE, lambda *_: None, _KEY.name)  # its callers then use `batch_prefill`
 
 
 def uninstall() -> None:

@@ -18,7 +18,6 @@ class _Name(str):
 # It must not contain "flash": models would leave windows, spans and sparse patterns out of their masks.
 NAME = _Name("fmha")
 OLDEST_VERSION = "5.19"
-_NEXT_MAJOR_VERSION = "6.0"
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -35,8 +34,12 @@ def enable(model: Model) -> Model:
     return model
 
 
+def release_is_at_least(version: str) -> bool:
+    return _release(transformers.__version__) >= _release(version)
+
+
 def _is_supported_version() -> bool:
-    return _release(OLDEST_VERSION) <= _release(transformers.__version__) < _release(_NEXT_MAJOR_VERSION)
+    return release_is_at_least(OLDEST_VERSION) and not release_is_at_least("6.0")
 
 
 def _release(version: str) -> list[int]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fmha import ops
+from fmha._core.no_grad import try_dense
 from fmha._utils.copies import with_padded_heads
 from fmha._utils.errors import refuse
 from fmha._utils.varlen import dense_page_table
@@ -14,6 +15,8 @@ from . import dense_batch, masks
 
 # What some models pass to change their scores. Other keywords are the model's own, passed to every layer.
 _UNSUPPORTED = frozenset(("head_mask", "indices", "block_indices", "sinks"))
+# One row is the last, so the causal mask hides nothing from it, and a window is always in the mask too.
+_OF_A_PLAIN_STEP = frozenset(("softmax_scale", "attn_mask", "causal", "window_left", "window_right"))
 
 
 def attend(
@@ -35,14 +38,15 @@ def attend(
 
     In a small model this function's own time counts, so an ordinary call passes few tests.
     """
-    if dropout or wants_weights(module, kwargs) or not _UNSUPPORTED.isdisjoint(kwargs):
+    if dropout or kwargs.get("output_attentions") or not _UNSUPPORTED.isdisjoint(kwargs):
         refuse(
             dropout=dropout != 0,
-            output_attentions=wants_weights(module, kwargs),
+            output_attentions=kwargs.get("output_attentions"),
             **{name: kwargs.get(name) is not None for name in sorted(_UNSUPPORTED)},
         )
     batch, heads, rows, size = query.shape
-    options: ops.Options = {"softmax_scale": size**-0.5 if scaling is None else scaling}
+    scale = size**-0.5 if scaling is None else scaling
+    options: ops.Options = {"softmax_scale": scale}
     if softcap:
         options["logits_soft_cap"] = softcap
     if s_aux is not None:
@@ -57,11 +61,24 @@ def attend(
             return result, None
 
     _, _, keys, value_size = value.shape
-    q, k, v = _as_the_op_takes(query, key, value)
     packing = None if (starts := kwargs.get("cu_seq_lens_q")) is None else (starts, kwargs["cu_seq_lens_k"])
     shape = (batch, heads, rows, keys)
-    pattern = masks.read_mask(attention_mask, position_bias, packing, shape, q.dtype)
+    pattern = masks.read_mask(attention_mask, position_bias, packing, shape)
     options |= pattern.options
+    if (
+        rows == 1
+        and query.is_cpu
+        and packing is None
+        and not pattern.averages_empty_rows
+        and _OF_A_PLAIN_STEP.issuperset(options)
+    ):
+        result = try_dense(query, key, value, options.get("attn_mask"), scale)
+        if result is not None:
+            return result, None
+
+    q, k, v = _as_the_op_takes(query, key, value)
+    if (bias := options.get("attn_mask")) is not None and bias.dtype not in (torch.bool, q.dtype):
+        options["attn_mask"] = bias.float()
     if packing is not None and pattern.visible is None and "attn_mask" not in options:
         out = _attend_packed(q, k, v, *packing, options)
     else:
@@ -76,12 +93,6 @@ def attend(
 def is_generate_batch(kwargs: dict[str, Any]) -> bool:
     """Whether a layer's keywords are those of `generate_batch`, which passes lengths in place of a mask."""
     return "write_index" in kwargs
-
-
-def wants_weights(module: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
-    """Whether the call asks for attention weights, or says nothing and the config does."""
-    asked = kwargs.get("output_attentions")
-    return getattr(getattr(module, "config", None), "output_attentions", False) if asked is None else asked
 
 
 def _flag_options(

@@ -8,6 +8,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from fmha import ops
+from fmha._utils.errors import refuse
 from fmha._utils.varlen import locate_rows
 
 from . import padding as padded
@@ -19,6 +20,8 @@ _NO_MASK = Pattern({})
 
 def make_mask(**request: Any) -> Tensor | None:
     """Eager attention's mask, from the arguments of transformers' `eager_mask`."""
+    # For a model whose `forward` is called past its hooks.
+    refuse(output_attentions=getattr(request.get("config"), "output_attentions", False))
     padding, q_offset = request.get("attention_mask"), request.get("q_offset", 0)
     rows, keys, window = request["q_length"], request["kv_length"], request.get("local_size")
     end = request.get("kv_offset", 0) + keys
@@ -45,10 +48,13 @@ def make_mask(**request: Any) -> Tensor | None:
 
     shape, reach, pattern = (request["batch_size"], 1, rows, keys), -1, None
     if (causal or bidirectional) and not window_matters and (padding is None or padding.shape[-1] == end):
+        # A step that sees every key needs no mask, and making even a lazy one would show in a small model.
+        if causal and rows == 1 and request.get("allow_is_causal_skip") and _is_known_to_be_full(padding):
+            return None
         visible = None if padding is None else padding[:, -keys:]
         if visible is None:
-            pattern = Pattern(ops.make_options(causal=causal), causal=causal)
-        elif len(visible) == shape[0] and keys and not (is_tracing(visible) or visible.is_meta):
+            pattern = Pattern({"causal": causal}, causal=causal)
+        elif _may_become_lengths(visible, shape, causal):
             pattern = padded.pattern_of(visible, rows, causal)
         if pattern is None:
             visible = visible[:, None, None]
@@ -70,12 +76,26 @@ def make_mask(**request: Any) -> Tensor | None:
     return lazy_mask(pattern, shape, request.get("dtype", torch.float32), request.get("device", "cpu"))
 
 
+def _can_be_read(padding: Tensor) -> bool:
+    return not (is_tracing(padding) or padding.is_meta)
+
+
+def _is_known_to_be_full(padding: Tensor | None) -> bool:
+    return padding is None or (_can_be_read(padding) and bool(padding.all()))
+
+
+def _may_become_lengths(padding: Tensor, shape: Shape, causal: bool) -> bool:
+    batch, _, rows, keys = shape
+    if causal and rows == 1 and padding.is_cpu:
+        return False  # the kernel reads the padding where it lies, sooner than Python could count it
+    return len(padding) == batch and keys > 0 and _can_be_read(padding)
+
+
 def read_mask(
     mask: Tensor | None,
     bias: Tensor | None,
     packing: tuple[Tensor, Tensor] | None,
     shape: Shape,
-    dtype: torch.dtype,
 ) -> Pattern:
     """The pattern with which the op gives eager attention's result for a layer's mask and position bias.
 
@@ -100,7 +120,6 @@ def read_mask(
     if bias is None:
         return pattern
     bias = _checked("position_bias", bias, shape)
-    bias = bias if bias.dtype in (dtype, torch.float32) else bias.float()
     if (hiding := pattern.options.get("attn_mask")) is not None:
         bias = bias.where(hiding, -torch.inf)
     return pattern._replace(options=pattern.options | ops.make_options(attn_mask=bias))

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from fmha._utils.errors import refuse
 
-from . import NAME, attention, masks
+from . import NAME, attention, masks, release_is_at_least
 
 # These parts of a model keep their attention, because they compute their own.
 _LEFT_ALONE = ("gemma4_audio",)
@@ -62,18 +62,25 @@ def _check(part: PreTrainedModel) -> None:
         raise NotImplementedError(
             f"fmha does not support {type(part).__name__}: its attention function cannot be replaced"
         )
-    refuse(output_attentions=attention.wants_weights(part, {}))
+    refuse(output_attentions=_wants_weights(part, {}))
 
 
 def _add_hooks(part: PreTrainedModel) -> None:
     if _refuse_weights not in part._forward_pre_hooks.values():
         part.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
-        part.register_forward_hook(_require_update, with_kwargs=True)
+        if not release_is_at_least("5.24"):  # from then on the model updates the paged cache itself
+            part.register_forward_hook(_require_update, with_kwargs=True)
+
+
+def _wants_weights(part: PreTrainedModel, kwargs: dict[str, Any]) -> bool:
+    """Whether the call asks for attention weights, or says nothing and the config does."""
+    asked = kwargs.get("output_attentions")
+    return getattr(part.config, "output_attentions", False) if asked is None else asked
 
 
 def _refuse_weights(part: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
     """Not every model tells its layers that it collects their weights."""
-    if attention.wants_weights(part, kwargs):
+    if _wants_weights(part, kwargs):
         refuse(output_attentions=part.config._attn_implementation == NAME)
 
 
