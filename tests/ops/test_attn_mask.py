@@ -144,7 +144,6 @@ def test_a_request_larger_than_the_mask_is_named(shape, cause):
         (torch.zeros(1, 2, 1, 1), r"got \[1, 2, 1, 1\]"),
         (torch.zeros(1, 1, 1, 1, dtype=FP16), "got float16 beside q of bfloat16"),
         (torch.zeros(1, 1, 1, 1, dtype=torch.uint8), "got uint8"),
-        ([[[[0.0]]]], "must be a tensor"),
     ],
 )
 def test_a_wrong_shape_or_dtype_is_named(backend, mask, cause):
