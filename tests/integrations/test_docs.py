@@ -5,7 +5,7 @@ from tests.integrations import hub
 from tests.integrations.snippets import snippets
 
 
-@pytest.mark.parametrize("page", ["aiter", "flash-attn", "flashinfer", "distributed", "transformers"])
+@pytest.mark.parametrize("page", ["aiter", "flash-attn", "flashinfer", "distributed", "sdpa", "transformers"])
 def test_snippet(page):
     if page == "transformers":
         hub.require(hub.models.NAME)

@@ -144,10 +144,10 @@ def _check_config(kind: type[PreTrainedModel], config: PreTrainedConfig) -> tupl
     enable(ours)
 
     comparison = _Comparison()
-    for (path, part), stock_part in zip(ours.named_modules(), stock.modules(), strict=True):
+    for path, part in ours.named_modules():
         # A tower that the whole model did not reach is run by itself.
         if isinstance(part, PreTrainedModel) and (part is ours or _layers(part) - comparison.reached):
-            _compare_part(comparison, path, stock_part, part)
+            _compare_part(comparison, path, stock.get_submodule(path), part)
     with torch.device("meta"):
         comparison.expect("building from the config", lambda: kind(copy.deepcopy(ours.config)))
 

@@ -54,7 +54,10 @@ def attend(
     if is_generate_batch(kwargs):
         from .paged_cache import attend_step
 
-        refuse(position_bias_in_generate_batch=position_bias is not None)
+        if position_bias is not None or type(attention_mask) is Tensor:
+            raise NotImplementedError(
+                "fmha does not support generate_batch for a model with a bias or a mask of its own"
+            )
         options |= _flag_options(module, is_causal, sliding_window)
         result, key, value = attend_step(module, query, key, value, options, kwargs)
         if result is not None:
@@ -119,7 +122,7 @@ def _with_empty_rows_averaged(out: Tensor, lse: Tensor, v: Tensor) -> Tensor:
     batch, _, kv_heads, size = v.shape
     groups = (batch, len(out) // batch, kv_heads, -1)
     is_empty = lse.T.isneginf().reshape(*groups, 1)
-    return torch.where(is_empty, v.mean(1)[:, None, :, None], out.view(*groups, size)).view_as(out)
+    return torch.where(is_empty, v.mean(1)[:, None, :, None], out.view(*groups, size)).contiguous()
 
 
 def _attend_packed(

@@ -1,6 +1,7 @@
 """Makes our attention known to transformers, and decides which models may have it."""
 
 import functools
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -56,8 +57,12 @@ def _is(part: PreTrainedModel, model_types: tuple[str, ...]) -> bool:
 
 
 def _check(part: PreTrainedModel) -> None:
-    # A model that allows only eager attention computes something there that it passes to no other.
-    is_replaceable = part._supports_flash_attn or part._supports_sdpa
+    # A model that allows only eager attention computes something there that it passes to no other. Older ones
+    # look their implementation up in a table of classes.
+    has_table = any(
+        name.endswith("ATTENTION_CLASSES") for name in dir(sys.modules.get(type(part).__module__))
+    )
+    is_replaceable = part._supports_flash_attn or (part._supports_sdpa and not has_table)
     if not is_replaceable or not part._can_set_attn_implementation() or _is(part, _LEFT_ALONE):
         raise NotImplementedError(
             f"fmha does not support {type(part).__name__}: its attention function cannot be replaced"
