@@ -10,15 +10,21 @@ struct FinishedRow {
   float factor;  // for the weighted sum of V
 };
 
-// Adds the sink and V's descale, and stores lse if this thread `writes_lse`.
-template <bool kTakesAttnMask>
+// Adds the sink and V's descale, and stores lse if this thread `writes_lse`. The call has none but
+// `kFeatures`.
+template <unsigned kFeatures>
 FMHA_DEVICE FinishedRow finish_query(const PrefillParams& params, const WorkItem& work, uint32_t tile_row,
                                      SoftmaxState state, bool writes_lse) {
   const QueryRow query = query_row(params, work, tile_row);
   const int row = work.request.first_row + query.token;
   const float sink =
       params.sink_logits.data ? load<float>(params.sink_logits.at<GlobalAddress>(0, query.head)) : -kInfinity;
-  RowResult result = finish_row(state, sink, kTakesAttnMask && params.attn_mask.is_additive);
+  if (kFeatures & kAlibi && params.alibi_slopes.data) {
+    const float slope = load<float>(params.alibi_slopes.at<GlobalAddress>(work.request.index, query.head));
+    state.max -= alibi_shift(work.request, query.token, kFeatures & kBatchInvariant && params.batch_invariant,
+                             kLog2e * slope);
+  }
+  RowResult result = finish_row(state, sink, kFeatures & kAttnMask && params.attn_mask.is_additive);
   if (work.request.fault != Fault::none) result = {quiet_nan(), quiet_nan()};
   if (writes_lse && params.lse.data) store(params.lse.at<GlobalAddress>(row, query.head), result.lse);
   const float descale = params.cache.v_descale.of_request<GlobalAddress>(work.request.index, work.kv_head);
@@ -73,8 +79,7 @@ FMHA_DEVICE void write_results(const Warp<Traits>& warp, const Schedule& schedul
         store(record + channel * 4, words);
       });
     } else {
-      const FinishedRow finished =
-          finish_query<Traits::kTakesAttnMask>(params, work, tile_row, state, leads_row);
+      const FinishedRow finished = finish_query<Traits::kFeatures>(params, work, tile_row, state, leads_row);
       for_each_channel_group<Traits::kInterleavesMmas>(warp, [&](int channel, int column) {
         Words<kAdjacent / 2> words;
         FMHA_UNROLL

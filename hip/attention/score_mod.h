@@ -32,9 +32,10 @@ class ScoreMod {
     const int request = work.request.index, head = work.kv_head;
     scale_ = params_.softmax_scale * params_.q_descale.of_request<GlobalAddress>(request, head) *
              params_.cache.k_descale.of_request<GlobalAddress>(request, head);
-    // An inlined ALiBi has its distances in 32 bits.
+    // An inlined ALiBi has its distances in 32 bits, and does not move a row that lies outside its keys.
     const int64_t first = work.request.first_position;
-    has_extreme_positions_ = Traits::kInlinesAlibi && (first < 0 || first + work.request.q_len > INT32_MAX);
+    has_extreme_positions_ =
+        Traits::kInlinesAlibi && (first < 0 || first + work.request.q_len > work.request.kv_len);
     if constexpr (Warp<Traits>::kSavesRegisters) {
       const Options own = options();
       packed_options_ =
@@ -101,7 +102,8 @@ class ScoreMod {
     FMHA_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const auto distance =
-          keys.distances_from(work.request.first_position + warp_.query_of(work, row).token);
+          keys.distances_from(alibi_position(work.request, warp_.query_of(work, row).token,
+                                             Traits::kTakesBatchInvariant && params_.batch_invariant));
       update_row(scores, row, [&](float score, int column) {
         return score - slopes.of_row[row] * FMHA_MATH(fabsf)(distance(column));
       });

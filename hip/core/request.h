@@ -36,6 +36,20 @@ FMHA_INLINE uint32_t packed_rows(const PrefillParams& params, const Request& req
   return request.q_len * params.group.value();
 }
 
+// Where ALiBi's distances count from. A row outside its keys moves to the nearest, since a huge bias would
+// swallow the scores. Not under `batch_invariant`, where a row's bits must not depend on its request's
+// length.
+FMHA_INLINE int64_t alibi_position(const Request& request, int token, bool batch_invariant) {
+  const int64_t position = request.first_position + token;
+  return batch_invariant ? position : clamped<int64_t>(position, 0, int64_t{request.kv_len} - 1);
+}
+
+// What that move has added to each of the row's scores.
+FMHA_INLINE float alibi_shift(const Request& request, int token, bool batch_invariant, float slope) {
+  const float moved = float(request.first_position + token - alibi_position(request, token, batch_invariant));
+  return slope * (moved < 0 ? -moved : moved);
+}
+
 namespace detail {
 
 // An entry is to blame if it is out of range, or lies outside neighbours that agree with each other.

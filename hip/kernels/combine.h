@@ -93,7 +93,7 @@ class combine_splits {
   static FMHA_DEVICE void write(const PrefillParams& params, const WorkItem& work, Share share,
                                 const Sums& sums) {
     const FinishedRow finished =
-        finish_query<true>(params, work, share.tile_row, sums.state, share.channel == 0);
+        finish_query<kEveryFeature>(params, work, share.tile_row, sums.state, share.channel == 0);
     const auto rounded = [&](int i) { return from_float(sums.values[i] * finished.factor, params.out.type); };
     store(finished.out + share.channel * 2,
           Words<2>{rounded(0) | rounded(1) << 16, rounded(2) | rounded(3) << 16});

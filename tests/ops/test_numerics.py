@@ -205,3 +205,11 @@ def test_a_nan_value_descale_stays_visible(backend, dtype, nan_bits):
     descale = torch.ones(1, 16, 1)
     descale.view(torch.int32)[0, 1] = nan_bits
     assert backend.run(simple([1], [3], dtype=dtype, v_descale=descale))[0].isnan().all()
+
+
+@every_kernel
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_rows_far_from_all_their_keys_under_alibi(backend, q_len, head_dim):
+    """Their scores are so large that a second rounding would show. Plain attention makes only one."""
+    far = dict(q_offsets=[-181690, 60001, -777777, 3000017], alibi_slopes=torch.tensor([6 / 7]))
+    backend.check(simple([q_len] * 4, [4] * 4, head_dim=head_dim, causal=False, **far))

@@ -96,7 +96,7 @@ _PLANTED = (
     (
         "bounds test",
         "attention/score_mod.h",
-        "(first < 0 || first + work.request.q_len > INT32_MAX)",
+        "(first < 0 || first + work.request.q_len > work.request.kv_len)",
         "false",
     ),
     (

@@ -25,8 +25,8 @@ FMHA_DEVICE void write_results_through_smem(const Warp<Traits>& warp, const Soft
   for (int row = 0; row < 2; ++row) {
     const uint32_t tile_row = warp.tile_row(row);
     const bool writes_lse = Mma::lane_in_row(lane) == 0 && tile_row < work.rows;
-    finished[row] = finish_query<Traits::kTakesAttnMask>(warp.params, work, tile_row,
-                                                         softmax.total(row, lane), writes_lse);
+    finished[row] =
+        finish_query<Traits::kFeatures>(warp.params, work, tile_row, softmax.total(row, lane), writes_lse);
   }
 
   barrier();  // no warp's wgmma still reads Q

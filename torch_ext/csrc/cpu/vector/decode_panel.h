@@ -43,7 +43,8 @@ class DecodePanel {
   void add_alibi(Scores& scores, KeySpan keys) const {
     for (int64_t row = 0; row < rows.count(); ++row) {
       for (int64_t key = 0; key < keys.count; key += kLanes) {
-        const Floats distance = magnitude(float(rows.position(row) - keys.first - key) - lane_numbers());
+        const Floats distance =
+            magnitude(float(rows.alibi_position(row) - keys.first - key) - lane_numbers());
         write(&scores.at(row, key), read(&scores.at(row, key)) - rows.alibi_slope(row) * distance);
       }
     }

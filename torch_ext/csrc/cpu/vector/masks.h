@@ -76,7 +76,7 @@ template <class Scores>
 void add_alibi_of_listed(const PanelRows& rows, const KeyTile& tile, Scores& scores) {
   for (int row = 0; row < rows.count(); ++row) {
     const float slope = rows.alibi_slope(row);
-    const int64_t position = rows.position(row);
+    const int64_t position = rows.alibi_position(row);
     for (int key = 0; key < tile.keys.count; ++key)
       scores.at(row, key) -= slope * float(std::abs(position - tile.listed[key]));
   }

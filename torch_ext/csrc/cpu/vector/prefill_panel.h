@@ -70,7 +70,7 @@ class PrefillPanel {
       Floats slopes{}, ahead_of_first{};
       for (int i = 0; i < smaller<int>(kLanes, rows.count() - lane); ++i) {
         slopes[i] = rows.alibi_slope(lane + i);
-        ahead_of_first[i] = float(rows.position(lane + i) - (keys.first - skipped));
+        ahead_of_first[i] = float(rows.alibi_position(lane + i) - (keys.first - skipped));
       }
       for (int64_t key = 0; key < keys.count; ++key) {
         write(&scores.at(lane, key),

@@ -33,13 +33,16 @@ struct PanelRows {
   int head(int row) const {
     return (kv_head - token(row)) * int(params->group.value()) + (packed.begin + row);
   }
-  int64_t position(int row) const { return request->first_position + token(row); }
 
   VisibleKeys seen_by(int row) const {
     return visible_to_any(params->window, *request, token(row), token(row));
   }
 
   KeyRange span_of(int row) const { return read_span<HostAddress>(*params, *request, token(row)); }
+
+  int64_t alibi_position(int row) const {
+    return fmha::alibi_position(*request, token(row), params->batch_invariant);
+  }
 
   // In base 2, like the scores.
   float alibi_slope(int row) const {
@@ -52,6 +55,8 @@ struct PanelRows {
 
   void write_result(int row, SoftmaxState state, const float* pv) const {
     const int out_row = request->first_row + token(row), out_head = head(row);
+    if (params->alibi_slopes.data)
+      state.max -= alibi_shift(*request, token(row), params->batch_invariant, alibi_slope(row));
     const HeadsView& sinks = params->sink_logits;
     const RowResult result =
         finish_row(state, sinks.data ? load<float>(sinks.at<HostAddress>(0, out_head)) : -kInfinity,
