@@ -1,6 +1,7 @@
 """The kernel registry of a copy of `hip/`, as the tools use it."""
 
 import hashlib
+import json
 import os
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,16 @@ SMALL_KERNELS = ("plan_work", "combine_splits", "append_kv", "merge_states")
 
 
 @cache
-def _read(hip: Path, _headers: tuple[bytes, ...]) -> list[KernelConfig]:
-    return registry.read(hip)
+def _read(hip: Path, headers: tuple[bytes, ...]) -> list[KernelConfig]:
+    """Kept on disk too, since reading takes seconds of compiling in each process."""
+    digest = hashlib.sha256(b"".join((*headers, Path(registry.__file__).read_bytes()))).hexdigest()[:16]
+    path = ROOT / "build" / "instances" / f"registry_{digest}.json"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")  # another process may be reading it
+        partial.write_text(json.dumps(registry.read(hip)))
+        partial.replace(path)
+    return [KernelConfig(*fields) for fields in json.loads(path.read_text())]
 
 
 def every_config(hip: Path = HIP) -> list[KernelConfig]:

@@ -209,6 +209,22 @@ def test_varlen_attn(device, paged, window):
     assert_close(result, *batch.args, **batch.options)
 
 
+@pytest.mark.parametrize("layout", ["heads first", "tokens first"])
+def test_the_dense_call_that_a_gpus_sdpa_makes(layout):
+    """Its result must be what torch's backward pass and its compiler expect."""
+    q, k, v = (x.transpose(1, 2).requires_grad_() for x in inputs(rows=9, keys=9, layout=layout))
+    forward, rest = torch.ops.aten._flash_attention_forward, (None, None, 9, 9, 0.0, True, False)
+    with fmha_is_on():
+        results = forward(q, k, v, *rest)
+    out, lse = CPU_KERNEL(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
+    torch.testing.assert_close(results[:2], (out.transpose(1, 2), lse))
+    layouts = [
+        [(x.shape, x.stride(), x.dtype) for x in each]
+        for each in (results, forward(*(x.to("meta") for x in (q, k, v)), *rest))
+    ]
+    assert layouts[0] == layouts[1]
+
+
 def test_varlen_attn_out_and_what_is_refused_on_a_cpu():
     from torch.nn.attention.varlen import varlen_attn_out
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, FalconModel
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.masking_utils import create_bidirectional_sliding_window_mask
 from transformers.models.mistral.modeling_mistral import eager_attention_forward
@@ -121,8 +121,11 @@ def test_t5s_position_bias(padding, cache, calls):
     assert [call["attn_mask"].shape[1:] for call in calls[:2]] == [(4, 21, 21)] * 2
 
 
-@pytest.mark.skipif(RELEASE < (5, 27), reason="Falcon computes its own attention")
 def test_alibi_that_a_model_adds_to_its_mask(calls):
+    if not FalconModel._can_set_attn_implementation():  # as in 5.19, where it computes its own
+        with pytest.raises(NotImplementedError, match="cannot be replaced"):
+            pair("falcon", alibi=True)
+        return
     assert_generate_matches(*pair("falcon", alibi=True), padded("left"))
     assert calls[0]["attn_mask"].shape == (3, 4, 21, 21)
 

@@ -67,15 +67,19 @@ def _ours_or_stock(ours: Callable[..., Any], stock: Any, keyset: Any, *args: Any
 
 
 def _forward(q: Tensor, *args: Any, **options: Any) -> tuple[Tensor, ...]:
-    out = torch.empty_like(q)  # a compiled graph expects these strides
-    lse = _forward_into(out, q, *args, **options)
+    like = torch.empty_like(q)  # a compiled graph expects these strides
+    out, lse = _attend(None if like.is_contiguous() else like, q, *args, **options)
     # The state of dropout's generator, which torch's backward pass takes in any case.
     seed_shape, dtype = ((), torch.int64) if torch.version.hip else ((2,), torch.uint64)
     return out, lse, q.new_empty(seed_shape, dtype=dtype), q.new_empty((), dtype=dtype), q.new_empty(0)
 
 
-def _forward_into(
-    out: Tensor,
+def _forward_into(*args: Any, **options: Any) -> Tensor:
+    return _attend(*args, **options)[1]
+
+
+def _attend(
+    out: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -94,7 +98,7 @@ def _forward_into(
     alibi_slopes: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """These are flash-attn 2's layouts and conventions."""
     refuse(
         dropout_p=dropout_p != 0,
@@ -111,5 +115,7 @@ def _forward_into(
         max_seqlen_q=max_q,
         max_seqlen_k=max_k,
     )
-    _, lse = _adapter.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table=block_table, out=out, **options)
-    return _adapter.empty_rows_as_plus_inf(lse)
+    out, lse = _adapter.attend(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, block_table=block_table, out=out, **options
+    )
+    return out, _adapter.empty_rows_as_plus_inf(lse)
