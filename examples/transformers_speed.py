@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fmha.integrations.transformers import NAME
 
 # Layers so narrow that a step is nothing but overhead.
-NARROW = dict(
+NARROW: dict[str, Any] = dict(
     hidden_size=32, intermediate_size=32, num_attention_heads=4, num_key_value_heads=2, vocab_size=99
 )
 DECODING = {"a step of a short chat": [48], "a step of a padded batch": [96, 20, 61, 40]}

@@ -9,7 +9,7 @@ from transformers.masking_utils import create_bidirectional_sliding_window_mask
 from transformers.models.mistral.modeling_mistral import eager_attention_forward
 
 from fmha import ops
-from fmha.integrations.transformers import enable
+from fmha.integrations.transformers import enable, masks
 from fmha.integrations.transformers.attention import attend
 from fmha.testing import _capture, load_case
 from tests.helpers import run_python
@@ -28,6 +28,7 @@ from tests.integrations.random_models import (
 )
 from tests.integrations.recording import Recording
 
+T5 = dict(d_ff=64, d_kv=16, num_decoder_layers=2, decoder_start_token_id=1)
 every_decoder = pytest.mark.parametrize("kind", DECODERS)
 
 
@@ -112,13 +113,31 @@ def test_index_tensors_from_inference_mode_serve_a_pass_in_grad_mode():
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["left", "right", "holes"])
 def test_t5s_position_bias(padding, cache, calls):
-    sizes = dict(d_ff=64, d_kv=16, num_decoder_layers=2, decoder_start_token_id=1)
-    stock, ours = pair("t5", AutoModelForSeq2SeqLM, **sizes)
+    stock, ours = pair("t5", AutoModelForSeq2SeqLM, **T5)
     inputs = padded("left" if padding == "left" else "right")
     if padding == "holes":
         inputs["attention_mask"][:, 1::3] = 0
     assert_generate_matches(stock, ours, inputs, cache_implementation=cache)
     assert [call["attn_mask"].shape[1:] for call in calls[:2]] == [(4, 21, 21)] * 2
+
+
+@pytest.mark.parametrize("kind", ["mistral", "t5"])
+def test_the_custom_mask_that_a_gpu_gets(kind, calls, monkeypatch):
+    monkeypatch.setattr(masks, "_hiding", masks._as_custom_mask)
+    models = pair("t5", AutoModelForSeq2SeqLM, **T5) if kind == "t5" else pair(kind)
+    inputs = padded("left")
+    inputs["attention_mask"][:, 1::3] = 0
+    assert_generate_matches(*models, inputs, cache_implementation="static")
+    assert all("custom_mask" in call for call in calls)
+
+
+@pytest.mark.parametrize(("q_batch", "kv_batch"), [(1, 3), (3, 1)])
+def test_a_batch_of_one_is_broadcast(q_batch, kv_batch):
+    layer = pair("mistral", AutoModel)[0].layers[0].self_attn
+    q, (k, v) = torch.randn(q_batch, 4, 5, 16), torch.randn(2, kv_batch, 2, 7, 16)
+    assert_near(
+        attend(layer, q, k, v, None)[0], eager_attention_forward(layer, q, k, v, None, scaling=0.25)[0]
+    )
 
 
 def test_alibi_that_a_model_adds_to_its_mask(calls):

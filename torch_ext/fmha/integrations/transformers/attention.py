@@ -63,7 +63,10 @@ def attend(
         if result is not None:
             return result, None
 
-    _, _, keys, value_size = value.shape
+    kv_batch, _, keys, value_size = value.shape
+    if kv_batch != batch:  # as with learned queries, which all requests share
+        batch = max(batch, kv_batch)
+        query, key, value = (states.expand(batch, -1, -1, -1) for states in (query, key, value))
     packing = None if (starts := kwargs.get("cu_seq_lens_q")) is None else (starts, kwargs["cu_seq_lens_k"])
     shape = (batch, heads, rows, keys)
     pattern = masks.read_mask(attention_mask, position_bias, packing, shape)
@@ -82,7 +85,7 @@ def attend(
     q, k, v = _as_the_op_takes(query, key, value)
     if (bias := options.get("attn_mask")) is not None and bias.dtype not in (torch.bool, q.dtype):
         options["attn_mask"] = bias.float()
-    if packing is not None and pattern.visible is None and "attn_mask" not in options:
+    if packing is not None and pattern.visible is None:
         out = _attend_packed(q, k, v, *packing, options)
     else:
         out, lse = dense_batch.attend(q, k, v, shape, options)

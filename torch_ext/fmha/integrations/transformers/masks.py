@@ -46,33 +46,37 @@ def make_mask(**request: Any) -> Tensor | None:
     chunked = window is not None and window == getattr(request.get("config"), "attention_chunk_size", None)
     window_matters = window is not None and max(rows, end if chunked else keys) > window
 
-    shape, reach, pattern = (request["batch_size"], 1, rows, keys), -1, None
+    shape = (request["batch_size"], 1, rows, keys)
+    # A decoding step's token sees itself, so the step is spared a second pass over the values.
+    is_decoding = rows == 1 and (causal or isinstance(q_offset, Tensor)) and not bidirectional
+
+    def masked(visible: Tensor, reach: int = -1) -> Pattern:
+        """`visible` hides what lies beyond `reach` too, but this way the kernel need not look."""
+        options = ops.make_options(causal=causal, window_left=reach, window_right=reach)
+        return Pattern(options | _hiding(visible.bool(), shape), visible.bool(), causal, not is_decoding)
+
     if (causal or bidirectional) and not window_matters and (padding is None or padding.shape[-1] == end):
         # A step that sees every key needs no mask, and making even a lazy one would show in a small model.
-        if causal and rows == 1 and request.get("allow_is_causal_skip") and _is_known_to_be_full(padding):
+        if is_decoding and request.get("allow_is_causal_skip") and _is_known_to_be_full(padding):
             return None
-        visible = None if padding is None else padding[:, -keys:]
-        if visible is None:
+        if padding is None:
             pattern = Pattern({"causal": causal}, causal=causal)
-        elif _may_become_lengths(visible, shape, causal):
-            pattern = padded.pattern_of(visible, rows, causal)
-        if pattern is None:
-            visible = visible[:, None, None]
+        else:
+            real = padding[:, -keys:]
+            lengths = (
+                padded.pattern_of(real, rows, causal) if _may_become_lengths(real, shape, causal) else None
+            )
+            pattern = lengths or masked(real[:, None, None])
     else:
         request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         visible = masking_utils.sdpa_mask(**request)
         assert visible is not None
         if may_skip and padding is not None:
-            visible = visible | padding.all()
+            pattern = masked(visible | padding.all())
         elif window and window_matters and (causal or bidirectional):
-            reach = window - causal  # only a causal window or chunk counts the row's own position
-    if pattern is None:
-        visible = visible.bool()
-        # `visible` hides what lies beyond the reach too, but this way the kernel need not look.
-        options = ops.make_options(causal=causal, window_left=reach, window_right=reach)
-        # A decoding step's token sees itself, so the step is spared a second pass over the values.
-        is_decoding = rows == 1 and (causal or isinstance(q_offset, Tensor)) and not bidirectional
-        pattern = Pattern(options | _hiding(visible, shape), visible, causal, not is_decoding)
+            pattern = masked(visible, window - causal)  # only a causal one counts the row's own position
+        else:
+            pattern = masked(visible)
     return lazy_mask(pattern, shape, request.get("dtype", torch.float32), request.get("device", "cpu"))
 
 
@@ -138,9 +142,13 @@ def _checked(name: str, mask: Tensor, shape: Shape) -> Tensor:
 
 def _hiding(visible: Tensor, shape: Shape) -> ops.Options:
     """The options for a bool mask. A GPU's faster kernels take only `custom_mask`, which is worth a copy."""
-    batch, _, rows, keys = shape
     if visible.is_cpu or visible.shape[1] > 1:
         return ops.make_options(attn_mask=visible)
+    return _as_custom_mask(visible, shape)
+
+
+def _as_custom_mask(visible: Tensor, shape: Shape) -> ops.Options:
+    batch, _, rows, keys = shape
     return ops.make_options(
         custom_mask=visible.expand(batch, 1, rows, keys).flatten(),
         mask_indptr=torch.arange(batch + 1, device=visible.device) * (rows * keys),
