@@ -124,6 +124,11 @@ def an_inlined_soft_cap_and_alibi(backend):
         backend.check(
             batch_of([40], [70], alibi_slopes=torch.tensor([1e-9, 0]), causal=False, q_offsets=[offset])
         )
+    for near, far in ((-40, -(10**8)), (70, 10**8)):  # outside the keys, the distance changes only `lse`
+        outs = [
+            backend.check(batch_of([40], [70], **slopes, causal=False, q_offsets=[x]))[0] for x in (near, far)
+        ]
+        assert torch.equal(*outs)
 
 
 def a_quantized_cache_under_many_rows(backend):

@@ -92,6 +92,8 @@ _PLANTED = (
     ("bounds test", "attention/mask.h", "score_mod.changes_scores() || ", ""),
     ("bounds test", "attention/mask.h", "has_custom_mask() || has_v_descales", "has_v_descales"),
     ("bounds test", "attention/mask.h", " || has_v_descales;", ";"),
+    ("bounds test", "core/attn_mask.h", "rows <= most_rows", "true"),
+    ("bounds test", "core/attn_mask.h", "keys <= most_keys", "true"),
     ("bounds test", "attention/mask.h", "is_empty ? 0 : larger", "larger"),
     (
         "bounds test",
