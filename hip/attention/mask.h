@@ -54,7 +54,10 @@ class Mask {
     return Traits::kTakesCustomMask && params_.batch.mask_indptr.present;
   }
 
-  FMHA_DEVICE bool has_attn_mask() const { return Traits::kTakesAttnMask && params_.attn_mask.present; }
+  // Reloaded, or ROCm 7.2 would hold it in two scalar registers and spill.
+  FMHA_DEVICE bool has_attn_mask() const {
+    return Traits::kTakesAttnMask && isa::reloaded(params_).attn_mask.present;
+  }
 
   // A main loop calls this early if Warp::prefetches_row_inputs says so, and otherwise `apply` does.
   FMHA_DEVICE Bits load_bits(uint32_t first_key) const {
