@@ -49,7 +49,7 @@ class Result:
         return min(peer.seconds for peer in self.peers) / self.ours.seconds if self.peers else None
 
     @property
-    def doubt(self) -> str | None:
+    def busy_reason(self) -> str | None:
         """Why these times may not hold on an idle machine."""
         if self.other_load > _MOST_OTHER_LOAD:
             return f"other work took {self.other_load:.0%} of the threads' time"

@@ -87,10 +87,8 @@ class Report:
                 f"{result.workload.name}: left out {name}: {why}" for name, why in result.failures.items()
             ]
         for result in self.results:
-            if result.doubt:
-                lines.append(
-                    f"{result.workload.name}: the machine was too busy for these figures: {result.doubt}"
-                )
+            if reason := result.busy_reason:
+                lines.append(f"{result.workload.name}: the machine was too busy for these figures: {reason}")
         return "\n".join(lines)
 
     def json(self) -> str:
@@ -112,7 +110,7 @@ class Report:
                 "peers": [timing(peer) for peer in result.peers],
                 "left_out": result.failures,
                 "speedup": result.speedup,
-                "too_busy": result.doubt,
+                "too_busy": result.busy_reason,
                 **{f"share_of_{name.lower()}": share for name, share in self._shares(result).items()},
             }
             for result in self.results

@@ -15,8 +15,8 @@ from . import dense_batch, masks
 
 # What some models pass to change their scores. Other keywords are the model's own, passed to every layer.
 _UNSUPPORTED = frozenset(("head_mask", "indices", "block_indices", "sinks"))
-# One row is the last, so the causal mask hides nothing from it, and a window is always in the mask too.
-_OF_A_PLAIN_STEP = frozenset(("softmax_scale", "attn_mask", "causal", "window_left", "window_right"))
+# A decode can ignore `causal`, since its one row is the last, and a window, which the mask already applies.
+_DENSE_DECODE_OPTIONS = frozenset(("softmax_scale", "attn_mask", "causal", "window_left", "window_right"))
 
 
 def attend(
@@ -36,7 +36,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From `[B, heads, tokens, size]` to `[B, tokens, heads, size]`, and no attention weights.
 
-    In a small model this function's own time counts, so an ordinary call passes few tests.
+    In a small model this function's own time counts, so an ordinary call makes few checks.
     """
     if dropout or kwargs.get("output_attentions") or not _UNSUPPORTED.isdisjoint(kwargs):
         refuse(
@@ -76,7 +76,7 @@ def attend(
         and query.is_cpu
         and packing is None
         and not pattern.averages_empty_rows
-        and _OF_A_PLAIN_STEP.issuperset(options)
+        and _DENSE_DECODE_OPTIONS.issuperset(options)
     ):
         result = try_dense(query, key, value, options.get("attn_mask"), scale)
         if result is not None:

@@ -14,12 +14,12 @@ Shape = tuple[int, int, int, int]  # requests, query heads, rows and keys
 def attend(q: Tensor, k: Tensor, v: Tensor, shape: Shape, options: ops.Options) -> tuple[Tensor, Tensor]:
     """q, K and V are `[B, tokens, heads, size]`. The layers of a pass get the same index tensors."""
     batch, _, rows, keys = shape
-    if _may_keep_tensors(q):
+    if _may_cache_tensors(q):
         # A stream may not read what another has not yet written.
         device, stream = (_CPU, None) if q.is_cpu else (q.device, torch.cuda.current_stream(q.device))
         (starts, table), lengths = (
-            _kept_rows(batch, rows, device, stream),
-            _kept_lengths(batch, keys, device, stream),
+            _cached_rows(batch, rows, device, stream),
+            _cached_lengths(batch, keys, device, stream),
         )
     else:
         (starts, table), lengths = _rows(batch, rows, q.device), _lengths(batch, keys, q.device)
@@ -29,7 +29,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, shape: Shape, options: ops.Options) 
     return ops.batch_prefill(q.flatten(0, 1), k, v, starts, table, **options)
 
 
-def _may_keep_tensors(q: Tensor) -> bool:
+def _may_cache_tensors(q: Tensor) -> bool:
     """A traced graph must make its own, and so must a CUDA graph, which would outlive ours."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(q) is not Tensor:
         return False
@@ -45,4 +45,4 @@ def _lengths(batch: int, keys: int, device: torch.device, _stream: object = None
 
 
 _CPU = torch.device("cpu")
-_kept_rows, _kept_lengths = lru_cache(16)(_rows), lru_cache(16)(_lengths)
+_cached_rows, _cached_lengths = lru_cache(16)(_rows), lru_cache(16)(_lengths)

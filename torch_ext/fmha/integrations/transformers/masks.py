@@ -53,7 +53,8 @@ def make_mask(**request: Any) -> Tensor | None:
     def masked(visible: Tensor, reach: int = -1) -> Pattern:
         """`visible` hides what lies beyond `reach` too, but this way the kernel need not look."""
         options = ops.make_options(causal=causal, window_left=reach, window_right=reach)
-        return Pattern(options | _hiding(visible.bool(), shape), visible.bool(), causal, not is_decoding)
+        visible = visible.bool()
+        return Pattern(options | _hiding(visible, shape), visible, causal, not is_decoding)
 
     if (causal or bidirectional) and not window_matters and (padding is None or padding.shape[-1] == end):
         # A step that sees every key needs no mask, and making even a lazy one would show in a small model.
@@ -91,7 +92,7 @@ def _is_known_to_be_full(padding: Tensor | None) -> bool:
 def _may_become_lengths(padding: Tensor, shape: Shape, causal: bool) -> bool:
     batch, _, rows, keys = shape
     if causal and rows == 1 and padding.is_cpu:
-        return False  # the kernel reads the padding where it lies, sooner than Python could count it
+        return False  # the kernel reads the padding in place, faster than Python could count it
     return len(padding) == batch and keys > 0 and _can_be_read(padding)
 
 

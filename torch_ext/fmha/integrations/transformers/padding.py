@@ -1,4 +1,4 @@
-"""Says with lengths, and not with a mask, which keys of a padded batch are real."""
+"""Turns a batch's padding mask into lengths or spans."""
 
 import numpy as np
 import torch
