@@ -35,16 +35,11 @@ def attend(
     """An attention function for transformers, for one whole prompt."""
     q, k, v = (states[0].transpose(0, 1) for states in (q, k, v))
     tokens, heads, size = k.shape
-    pages, sides, global_descales = -(-tokens // PAGE_SIZE), [], []
-    for x in (k, v):
-        side = form.views(form.allocate(pages, PAGE_SIZE, heads, size, device=x.device))
-        # E4M3 descales have a short range, so NVFP4 first scales the largest value to 6 x 448.
-        global_descale = x.abs().max().float() / (6 * 448) if form.name == "nvfp4" else None
-        fmha.quantize_kv(
-            x, side.cache, side.descale, torch.arange(tokens, device=x.device), global_descale=global_descale
-        )
-        sides.append(side)
-        global_descales.append(global_descale)
+    pages = -(-tokens // PAGE_SIZE)
+    sides = [form.views(form.allocate(pages, PAGE_SIZE, heads, size, device=q.device)) for _ in "kv"]
+    # E4M3 descales have a short range, so NVFP4 first scales the largest value to 6 x 448.
+    global_descales = [x.abs().max().float() / (6 * 448) if form.name == "nvfp4" else None for x in (k, v)]
+    fmha.formats.write(k, v, sides[0], sides[1], torch.arange(tokens, device=q.device), *global_descales)
     options = fmha.formats.options(*sides)
     options["q_descale"], options["out_scale"] = global_descales
     options |= {

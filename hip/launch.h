@@ -20,8 +20,8 @@ bool is_capturing(Stream stream);
 using Allocate = std::function<void*(int64_t bytes)>;
 
 void launch(const PrefillParams& params, const Device& device, Stream stream, const Allocate& allocate);
-void launch(const AppendParams& params, Stream stream);
-void launch(const QuantizeParams& params, Stream stream);
+void launch_append(const WriteParams& params, Stream stream);
+void launch_quantize(const WriteParams& params, Stream stream);
 void launch(const SelectParams& params, const Device& device, Stream stream, const Allocate& allocate);
 void launch(const MergeParams& params, Stream stream);
 

@@ -111,7 +111,8 @@ class Backend:
         return self._call(self.ops.append_kv, args, options, written=(2, 3))
 
     def quantize_kv(self, *args, **options):
-        return self._call(self.ops.quantize_kv, args, options, written=(1, 2, "tail"))
+        written = 1, 2, "tail", "v_cache", "v_descale", "v_tail"
+        return self._call(self.ops.quantize_kv, args, options, written=written)
 
     def select_keys(self, *args, **options):
         return self._call(self.ops.select_keys, args, options)

@@ -51,6 +51,7 @@ struct KernelShape : Config {
           ? Config::kOwnSmemBytes
           : kSmemOffsetQ + (Config::kQInSmem ? kBlockM * Config::kHeadDim * element_size(Config::kType) : 0);
   static constexpr int kSmemBytes = larger(kLoopSmemBytes, Config::kPlansCall ? kPlannerSmemBytes : 0);
+  static_assert(Config::kMostPlannedRequests <= kMostRequestsPlannedInBlock);
   static_assert(kSmemBytes <= Arch::kSmemBytesPerBlock, "too much shared memory");
 
   static constexpr bool kInlinesSoftCap = Config::kInlinedFeatures & kSoftCap;

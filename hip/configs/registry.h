@@ -25,7 +25,8 @@ struct KernelInfo {
   uint32_t min_rows, max_rows;
   unsigned features, required_features;
   int block_m, block_n, blocks_per_sm, smem_bytes;
-  bool persistent, plans_call;
+  bool persistent;
+  int most_planned_requests;  // 0 if it cannot plan a call
 };
 
 template <class Shape>
@@ -48,7 +49,7 @@ constexpr KernelInfo kernel_info() {
           Shape::kBlocksPerSm,
           Shape::kSmemBytes,
           Shape::kPersistent,
-          Shape::kPlansCall};
+          Shape::kPlansCall ? Shape::kMostPlannedRequests : 0};
 }
 
 template <int kIndex>

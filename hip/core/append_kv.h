@@ -62,7 +62,7 @@ FMHA_DEVICE void append_channels(const RowsView& source, const CacheView& cache,
 // Writes channels [begin, end) of K and of V, as far as each has them; both are multiples of 8.
 // Skips a slot outside the pool.
 template <class Address>
-FMHA_DEVICE void append_kv_channels(const AppendParams& params, int row, int head, int begin, int end) {
+FMHA_DEVICE void append_kv_channels(const WriteParams& params, int row, int head, int begin, int end) {
   const PagedCache& cache = params.cache;
   const int64_t index = params.slots.at<Address>(row);
   if (!slot_in_pool(cache, index)) return;

@@ -103,14 +103,9 @@ struct SelectParams {
   void* out;  // [T, top_k] of int32, contiguous
 };
 
-struct QuantizeParams {
-  RowsView x;
-  PagedCache cache;  // `k` and `k_blocks` are written; `k_descale` is the global descale
-  IndexView slots;
-  int32_t rows;
-};
-
-struct AppendParams {
+// Of append_kv and quantize_kv. The latter also writes the descales and tails of `k_blocks` and `v_blocks`,
+// and `k_descale` and `v_descale` are its global descales.
+struct WriteParams {
   RowsView k, v;  // without V, `v` and `cache.v` have no channels
   PagedCache cache;
   IndexView slots;

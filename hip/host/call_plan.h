@@ -142,8 +142,8 @@ inline CallPlan plan_call(const PrefillParams& params, const Device& device) {
   }
   if (plan.attention.size() > kMaxSchedules)
     throw std::runtime_error("fmha: the call needs too many kernels");
-  plan.launches_planner = plan.attention.empty() || !plan.attention[0].kernel->plans_call ||
-                          params.batch.requests > kMostRequestsPlannedInBlock;
+  plan.launches_planner =
+      plan.attention.empty() || params.batch.requests > plan.attention[0].kernel->most_planned_requests;
   return plan;
 }
 

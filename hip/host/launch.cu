@@ -91,11 +91,11 @@ void launch(const PrefillParams& params, const Device& device, Stream stream, co
   launch_blocks<combine_splits>(plan.combine_blocks, call, stream);
 }
 
-void launch(const AppendParams& params, Stream stream) {
+void launch_append(const WriteParams& params, Stream stream) {
   launch_blocks<append_kv>(append_kv::blocks(params.rows, params.cache.heads), params, stream);
 }
 
-void launch(const QuantizeParams& params, Stream stream) {
+void launch_quantize(const WriteParams& params, Stream stream) {
   launch_blocks<quantize_kv>(quantize_kv::blocks(params.rows, params.cache.heads), params, stream);
 }
 

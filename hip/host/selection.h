@@ -127,7 +127,8 @@ inline std::vector<Choice> choose_kernels(const PrefillParams& params, const Dev
   if (hinted_rows < all_packed_rows(params)) choices.back().max_rows = INT32_MAX;  // the hint may be wrong
   // A step that verifies drafts is bound by memory, so the requests without any need no kernel of their own.
   const KernelInfo& longest = *choices.back().kernel;
-  if (longest.plans_call && hinted_rows <= longest.block_m) return {{&longest, 1, choices.back().max_rows}};
+  if (longest.most_planned_requests > 0 && hinted_rows <= longest.block_m)
+    return {{&longest, 1, choices.back().max_rows}};
   return detail::shortest_and_longest(choices);
 }
 

@@ -59,6 +59,7 @@ struct Config {
   static constexpr bool kPersistent = false;
   // Whether it can be a call's first launch, and do the work of `plan_work`. See attention/planner.h.
   static constexpr bool kPlansCall = false;
+  static constexpr int kMostPlannedRequests = kMostRequestsPlannedInBlock;
 
   // The requests that it takes, by their packed rows: tokens times the GQA group.
   static constexpr uint32_t kMinRows = 1, kMaxRows = INT32_MAX;

@@ -31,9 +31,9 @@ struct RowwiseKernel {
 };
 
 struct append_kv : RowwiseKernel {
-  using Arguments = AppendParams;
+  using Arguments = WriteParams;
 
-  static FMHA_DEVICE void run(const AppendParams& params, uint32_t block, isa::SharedAddress) {
+  static FMHA_DEVICE void run(const WriteParams& params, uint32_t block, isa::SharedAddress) {
     const int channels = larger(params.k.channels, params.v.channels);
     for_each_vector(block, params.rows, params.cache.heads, channels, [&](int row, int head, int channel) {
       append_kv_channels<isa::GlobalAddress>(params, row, head, channel, channel + kChannels);
@@ -42,13 +42,13 @@ struct append_kv : RowwiseKernel {
 };
 
 struct quantize_kv : RowwiseKernel {
-  using Arguments = QuantizeParams;
+  using Arguments = WriteParams;
 
-  static FMHA_DEVICE void run(const QuantizeParams& params, uint32_t block, isa::SharedAddress) {
-    for_each_vector(block, params.rows, params.cache.heads, params.x.channels,
-                    [&](int row, int head, int channel) {
-                      quantize_kv_channels<isa::GlobalAddress>(params, row, head, channel);
-                    });
+  static FMHA_DEVICE void run(const WriteParams& params, uint32_t block, isa::SharedAddress) {
+    const int channels = larger(params.k.channels, params.v.channels);
+    for_each_vector(block, params.rows, params.cache.heads, channels, [&](int row, int head, int channel) {
+      quantize_kv_channels<isa::GlobalAddress>(params, row, head, channel);
+    });
   }
 };
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fmha
+from fmha._utils.conversions import decode, encode
 from fmha.testing import assert_close, make_batch, reference_quantize_kv
-from fmha.testing.quantization import decode, encode
 from tests.helpers import BF16, E4M3, E5M2, E8M0, FP4, FP16, FP32, INT8, assert_same_bits
 
 # A decode panel, a prefill panel with fp32 products, and one whose P.V is in integers on some sets.

@@ -23,6 +23,7 @@ SINKS = torch.nn.Parameter(torch.zeros(HEADS, dtype=torch.bfloat16), requires_gr
 LAYERS = {
     "plain": {},
     "fp8": dict(cache_dtype="fp8"),
+    **{name: dict(cache_dtype=name) for name in ("nvfp4", "fp8_per_token_head", "int8_per_token_head")},
     "gpt-oss": dict(head_size=64, per_layer_sliding_window=128, sinks=SINKS),
     "gemma3": dict(head_size=256, per_layer_sliding_window=128),
     "gemma4": dict(head_size=256, per_layer_sliding_window=8, mm_prefix_clamp_sliding_window=True),
@@ -70,15 +71,6 @@ def test_the_kernels_of_a_layer(layer, q_lens, images, most):
         launched = kernels(graph, target)
         assert len(launched) <= most, target
         assert not any("generic" in name for name in launched), target
-
-
-@pytest.mark.parametrize("cache_dtype", ["nvfp4", "fp8_per_token_head", "int8_per_token_head"])
-@pytest.mark.parametrize(("q_lens", "most"), [(DECODE, 5), (MIXED, 6)], ids=["decode", "mixed"])
-def test_a_cache_with_its_own_descales_takes_two_more(cache_dtype, q_lens, most):
-    """K and V are quantized apart, and the kernels that read such a cache do not plan for themselves."""
-    one_layer(*plain_step(dict(cache_dtype=cache_dtype), q_lens), capture(graph := RecordedGraph()))
-    for target in TARGETS:
-        assert len(kernels(graph, target)) <= most, target
 
 
 def test_the_kernels_of_an_mla_decode(model_config):  # noqa: F811

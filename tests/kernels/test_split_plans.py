@@ -10,7 +10,7 @@ import torch
 import fmha
 from fmha.testing import make_batch
 from tests.backends import EMULATED, GPU_LIKE, on
-from tests.helpers import E4M3, assert_same_bits
+from tests.helpers import BF16, E4M3, assert_same_bits
 from tools.emulator import TARGETS
 from tools.emulator.build import HIP, run_compiler
 
@@ -85,14 +85,15 @@ def test_a_call_allocates_its_results_and_at_most_one_scratch(backend, q_lens, k
 
 
 @on(*GPU_LIKE)
-def test_planning_in_the_block_gives_the_bits_of_a_launch_of_its_own(backend):
+@pytest.mark.parametrize(("most", "cache"), [(1024, {}), (256, dict(cache_format="nvfp4", dtype=BF16))])
+def test_planning_in_the_block_gives_the_bits_of_a_launch_of_its_own(backend, most, cache):
     """Requests without rows take the batch past what a block plans."""
 
     def with_empty_requests(count):
         lengths = [[1, 70, 2, *[0] * count], [700, 300, 9, *[0] * count]]
-        return make_batch(*lengths, heads=1, causal=True, num_splits=2, padding_rows=1)
+        return make_batch(*lengths, heads=1, causal=True, num_splits=2, padding_rows=1, **cache)
 
-    small, large = with_empty_requests(1021), with_empty_requests(1022)
+    small, large = with_empty_requests(most - 3), with_empty_requests(most - 2)
     names = [
         backend.ops.explain(*x.to(backend.device).args, **x.to(backend.device).options)
         for x in (small, large)

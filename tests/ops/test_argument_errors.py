@@ -229,6 +229,7 @@ WRONG_APPEND = {
     "v_descale without v": (dict(v=None, v_cache=None, v_descale=torch.ones(1)), "v_descale"),
 }
 
+GOOD_V = dict(v=zeros(2, 2, 32), v_cache=zeros(3, 16, 2, 32, dtype=INT8), v_descale=torch.zeros(3, 16, 2, 1))
 WRONG_QUANTIZE = {
     "x dtype": (dict(x=zeros(2, 2, 64, dtype=E4M3)), r"x\b", "float8_e4m3fn"),
     "x heads": (dict(x=zeros(2, 1, 64)), r"x\b"),
@@ -247,6 +248,15 @@ WRONG_QUANTIZE = {
     "tail dtype": (dict(tail=torch.zeros(3, 16, 2, 8)), "tail", "float32"),
     "global_descale by slot": (dict(global_descale=torch.ones(3, 16, 2)), "global_descale"),
     "global_descale dtype": (dict(global_descale=zeros(1)), "global_descale", "float32"),
+    "v without its descale": (GOOD_V | dict(v_descale=None), "None for v_descale"),
+    "v_tail alone": (dict(v_tail=zeros(3, 16, 2, 8)), r"None for v\b"),
+    "v rows": (GOOD_V | dict(v=zeros(1, 2, 32)), r"v\b", "Dv"),
+    "v dtype": (GOOD_V | dict(v=torch.zeros(2, 2, 32)), r"v\b", "float32"),
+    "v leaves out its tail": (GOOD_V | dict(v_tail=zeros(3, 16, 2, 8)), r"v\b", "40"),
+    "v_cache pages": (GOOD_V | dict(v_cache=zeros(2, 16, 2, 32, dtype=INT8)), "v_cache"),
+    "v_cache dtype": (GOOD_V | dict(v_cache=zeros(3, 16, 2, 32, dtype=E4M3)), "v_cache", "int8"),
+    "v_descale pages": (GOOD_V | dict(v_descale=torch.zeros(2, 16, 2, 1)), "v_descale"),
+    "v_global_descale size": (GOOD_V | dict(v_global_descale=torch.ones(3)), "v_global_descale"),
 }
 
 WRONG_SELECT = {

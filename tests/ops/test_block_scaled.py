@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fmha import formats
+from fmha._utils.conversions import as_bits
 from fmha.testing import assert_close, dequantize, make_batch
-from fmha.testing.quantization import as_bits
 from tests.backends import ROWS_FOR_KERNEL, on
 from tests.engine_pools import DESCRIPTIONS, E2M1_VALUES, TOKEN_BYTES, random_pool
 from tests.helpers import (

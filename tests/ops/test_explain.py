@@ -111,6 +111,12 @@ def test_a_huge_batch_is_planned_by_a_launch_of_its_own(requests, first):
     ]
 
 
+@pytest.mark.parametrize(("requests", "first"), [(256, []), (257, ["plan_work"])])
+def test_a_block_of_one_warp_plans_fewer_requests(requests, first):
+    names = explain([1] * requests, [1] * requests, "sm_80", max_seqlen_q=1, cache_format="nvfp4")
+    assert names == [*first, "sm80_scaled_decode_fp4_d128_fp16"]
+
+
 @pytest.mark.parametrize(
     ("requests", "keys", "last"),
     [(300, 1024, []), (300, 1025, ["combine_splits"]), (2, 1024, ["combine_splits"])],

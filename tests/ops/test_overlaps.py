@@ -54,7 +54,10 @@ def test_quantize_kv_writes_over_no_other_argument(backend):
     pool = dict(cache=torch.zeros(2, 4, 1, 16, dtype=torch.int8), descale=torch.zeros(2, 4, 1, 1))
     positional = dict(x=torch.ones(2, 1, 24), **pool, slots=torch.arange(2))
     good = positional | dict(tail=torch.zeros(2, 4, 1, 8, dtype=FP16), global_descale=torch.ones(1))
-    for written, other in itertools.product(("cache", "descale", "tail"), good):
+    good |= {f"v_{name}": good[name].clone() for name in ("cache", "descale", "tail", "global_descale")}
+    good["v"] = good["x"].clone()
+    results = "cache", "descale", "tail", "v_cache", "v_descale", "v_tail"
+    for written, other in itertools.product(results, good):
         if written != other:
             call = good | dict(zip((other, written), sharing_memory(good[other], good[written]), strict=True))
             complaint = f"{written} is written.* with {other}|{other} is written.* with {written}"

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fmha import formats
+from fmha._utils.conversions import as_bits, decode, encode, largest_value
 from fmha.testing import dequantize, reference_quantize_kv
 from fmha.testing.batch import copy_of
-from fmha.testing.quantization import as_bits, decode, encode, largest_value
 from tests.backends import GPU_LIKE, on
 from tests.engine_pools import random_pool
 from tests.helpers import (
@@ -100,6 +100,24 @@ def test_global_descale(backend, global_descale):
 @pytest.mark.parametrize("cache_dtype", [INT8, FP4], ids=str)
 def test_group_sizes(backend, cache_dtype, channels, groups):
     check(backend, rows(5, channels, FP16), *pools(cache_dtype, FP32, channels, groups))
+
+
+@pytest.mark.parametrize(("k_size", "v_size"), [(64, 32), (32, 160)])
+def test_k_and_v_in_one_call_get_the_bytes_of_a_call_each(backend, k_size, v_size):
+    k, v, scales = rows(5, k_size + 8), rows(5, v_size + 16), torch.tensor([[0.3, 2.0], [5.0, 0.1]])
+    actual = [
+        *pools(FP4, E4M3, k_size),
+        unwritten(FP16, 8),
+        *pools(FP4, FP32, v_size, 1),
+        unwritten(BF16, 16),
+    ]
+    expected = copy_of(actual)
+    reference_quantize_kv(k, *expected[:2], SLOTS, tail=expected[2], global_descale=scales[0])
+    reference_quantize_kv(v, *expected[3:5], SLOTS, tail=expected[5], global_descale=scales[1])
+    of_v = dict(zip(("v_cache", "v_descale", "v_tail"), actual[3:], strict=True))
+    options = dict(tail=actual[2], global_descale=scales[0], v=v, v_global_descale=scales[1], **of_v)
+    backend.quantize_kv(k, *actual[:2], SLOTS, **options)
+    assert_same_bits(actual, expected)
 
 
 def test_strides(backend):

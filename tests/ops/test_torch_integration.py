@@ -140,6 +140,8 @@ class TestOpcheck:
         batch = transposed_batch(backend.device, cache_dtype=INT8, group_size=16, tail_dim=16 * with_tail)
         args = batch.q, batch.k_cache, batch.options["k_descale"], torch.arange(7, device=backend.device)
         options = dict(tail=batch.options.get("k_tail"), global_descale=torch.ones(3, device=backend.device))
+        if not with_tail:
+            options |= dict(v=-batch.q, v_cache=batch.v_cache, v_descale=batch.options["v_descale"])
         assert_opcheck_passes("quantize_kv", args, options)
 
     @pytest.mark.parametrize(
@@ -193,6 +195,8 @@ def calls_of_every_op():
     caches = {name: prefill[name] for name in ("k_cache", "v_cache", "k_descale", "v_descale")}
     rows, slots = batch.q[..., :48].clone(), torch.arange(2)
     quantized = dict(cache=batch.k_cache.to(INT8), descale=torch.ones(1, 16, 1, 3), tail=prefill["k_tail"])
+    quantized |= {f"v_{name}": x.clone() for name, x in quantized.items()} | dict(v=batch.q.clone())
+    quantized |= dict(global_descale=torch.ones(1), v_global_descale=torch.ones(1))
     paging = {
         name: prefill[name] for name in ("k_cache", "cu_seqlens_q", "page_table", "seqlens_k", "k_descale")
     }
@@ -201,7 +205,7 @@ def calls_of_every_op():
         "validate": prefill,
         "batch_prefill_out": prefill | dict(out=torch.zeros_like(batch.q), lse=torch.zeros(1, 2)),
         "append_kv": dict(k=rows, v=rows, slots=slots, **caches),
-        "quantize_kv": dict(x=batch.q, slots=slots, global_descale=torch.ones(1), **quantized),
+        "quantize_kv": dict(x=batch.q, slots=slots, **quantized),
         "select_keys": dict(q=rows, weights=torch.ones(2, 1), key_counts=slots, **paging),
         "merge_states": dict(outs=batch.q[None], lses=torch.zeros(1, 1, 2)),
     }

@@ -82,7 +82,9 @@ class EmulatedDevice:
         self._run("append_kv", ("k_cache", "v_cache"), args, options)
 
     def quantize_kv(self, *args: Any, **options: Any) -> None:
-        self._run("quantize_kv", ("cache", "descale", "tail"), args, options)
+        self._run(
+            "quantize_kv", ("cache", "descale", "tail", "v_cache", "v_descale", "v_tail"), args, options
+        )
 
     def select_keys(self, *args: Any, **options: Any) -> Tensor:
         return self._run("select_keys", (), args, options)

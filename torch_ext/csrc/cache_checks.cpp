@@ -248,14 +248,24 @@ void check_scaling(const ScalingArguments& k, const ScalingArguments& v, const A
 
 PagedCache check_cache_to_quantize(const QuantizeArguments& arguments, const Argument& x, DType type,
                                    DeviceKind device) {
-  const Argument data("cache", arguments.cache);
-  data.require_dtype(kQuantizedTypes);
-  PagedCache cache = check_cache(data, nullptr, x, type, device);
+  const Argument k_cache("cache", arguments.cache);
+  k_cache.require_dtype(kQuantizedTypes);
+  std::optional<Argument> v_cache;
+  if (arguments.v_cache) v_cache.emplace("v_cache", *arguments.v_cache);
+  PagedCache cache = check_cache(k_cache, v_cache ? &*v_cache : nullptr, x, type, device);
+  const DescaleForms global{std::nullopt, false};
+
   check_group_descale(Argument("descale", arguments.descale), cache.k, x, cache, cache.k_blocks);
   if (arguments.tail)
     cache.k_blocks.tail = check_tail(Argument("tail", *arguments.tail), cache.k, Role::k, x, cache, device);
-  cache.k_descale =
-      check_descale("global_descale", arguments.global_descale, x, cache, {std::nullopt, false});
+  cache.k_descale = check_descale("global_descale", arguments.global_descale, x, cache, global);
+  if (!v_cache) return cache;
+
+  check_group_descale(Argument("v_descale", *arguments.v_descale), cache.v, x, cache, cache.v_blocks);
+  if (arguments.v_tail)
+    cache.v_blocks.tail =
+        check_tail(Argument("v_tail", *arguments.v_tail), cache.v, Role::v, x, cache, device);
+  cache.v_descale = check_descale("v_global_descale", arguments.v_global_descale, x, cache, global);
   return cache;
 }
 

@@ -22,6 +22,7 @@ struct AppendArguments {
 struct QuantizeArguments {
   Tensor x, cache, descale, slots;
   OptionalTensor tail, global_descale;
+  OptionalTensor v, v_cache, v_descale, v_tail, v_global_descale;
 };
 
 struct SelectArguments {
@@ -36,8 +37,8 @@ PrefillParams check_prefill(const PrefillArguments& arguments, DeviceKind device
 void check_prefill_results(const PrefillArguments& arguments, const Tensor& out, const OptionalTensor& lse,
                            PrefillParams& params);
 
-AppendParams check_append(const AppendArguments& arguments, DeviceKind device);
-QuantizeParams check_quantize(const QuantizeArguments& arguments, DeviceKind device);
+WriteParams check_append(const AppendArguments& arguments, DeviceKind device);
+WriteParams check_quantize(const QuantizeArguments& arguments, DeviceKind device);
 
 // Fills in all but `out`.
 SelectParams check_select(const SelectArguments& arguments, DeviceKind device);

@@ -11,8 +11,8 @@ struct CpuBackend {
 
   static bool wants_validation(const Tensor&) { return true; }
   static void prefill(const PrefillParams& params, const Tensor&, const Tensor&) { cpu::prefill(params); }
-  static void append(const AppendParams& params, const Tensor&) { cpu::append(params); }
-  static void quantize(const QuantizeParams& params, const Tensor&) { cpu::quantize(params); }
+  static void append(const WriteParams& params, const Tensor&) { cpu::append(params); }
+  static void quantize(const WriteParams& params, const Tensor&) { cpu::quantize(params); }
   static void select(const SelectParams& params, const Tensor&) { cpu::select(params); }
   static void merge(const MergeParams& params, const Tensor&) { cpu::merge(params); }
   static std::string explain(const PrefillParams&, const Tensor&) { return "cpu_" + cpu::describe(); }

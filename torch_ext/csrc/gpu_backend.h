@@ -49,9 +49,11 @@ struct GpuBackend {
     if (!out_in_place) copy_into(out, result);
   }
 
-  static void append(const AppendParams& params, const Tensor& k) { gpu::launch(params, OnDevice(k).stream); }
-  static void quantize(const QuantizeParams& params, const Tensor& x) {
-    gpu::launch(params, OnDevice(x).stream);
+  static void append(const WriteParams& params, const Tensor& k) {
+    gpu::launch_append(params, OnDevice(k).stream);
+  }
+  static void quantize(const WriteParams& params, const Tensor& x) {
+    gpu::launch_quantize(params, OnDevice(x).stream);
   }
 
   static void select(const SelectParams& params, const Tensor& q) {

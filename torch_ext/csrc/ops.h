@@ -101,7 +101,7 @@ class Ops {
 
   static void append_kv(StableIValue* stack) {
     const AppendArguments arguments = take_append_arguments(stack);
-    const AppendParams params = check_append(arguments, Backend::kDevice);
+    const WriteParams params = check_append(arguments, Backend::kDevice);
     check_overlaps(arguments, params, Backend::kDevice);
     if (Backend::wants_validation(arguments.k)) validate_slots_on_host(arguments.slots, params.cache);
     if (params.rows > 0) run_interruptibly([&] { Backend::append(params, arguments.k); });
@@ -109,7 +109,7 @@ class Ops {
 
   static void quantize_kv(StableIValue* stack) {
     const QuantizeArguments arguments = take_quantize_arguments(stack);
-    const QuantizeParams params = check_quantize(arguments, Backend::kDevice);
+    const WriteParams params = check_quantize(arguments, Backend::kDevice);
     check_overlaps(arguments);
     if (Backend::wants_validation(arguments.x)) validate_slots_on_host(arguments.slots, params.cache);
     if (params.rows > 0) run_interruptibly([&] { Backend::quantize(params, arguments.x); });

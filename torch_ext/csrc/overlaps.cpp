@@ -89,7 +89,7 @@ std::optional<int64_t> pages_between_views(const PagedCache& cache) {
   return pages;
 }
 
-bool has_one_source(const AppendParams& params) {
+bool has_one_source(const WriteParams& params) {
   const auto form = [](const DescaleView& view) {
     return std::tie(view.data, view.page_stride, view.token_stride, view.head_stride);
   };
@@ -98,7 +98,7 @@ bool has_one_source(const AppendParams& params) {
          (params.cache.v_inside_k || !(params.cache.k_blocks.is_used() || params.cache.v_blocks.is_used()));
 }
 
-std::vector<int64_t> written_slots(const AppendParams& params) {
+std::vector<int64_t> written_slots(const WriteParams& params) {
   std::vector<int64_t> slots;
   for (int row = 0; row < params.rows; ++row) {
     const int64_t slot = params.slots.at<HostAddress>(row);
@@ -109,7 +109,7 @@ std::vector<int64_t> written_slots(const AppendParams& params) {
 }
 
 void require_outside_written_slots(Named source, const char* cache_name, const CacheView& view,
-                                   const AppendParams& params) {
+                                   const WriteParams& params) {
   const Footprint read = footprint_of(*source.tensor);
   const int64_t page_size = params.cache.page_size.value();
   for (const int64_t slot : written_slots(params)) {
@@ -122,7 +122,7 @@ void require_outside_written_slots(Named source, const char* cache_name, const C
   }
 }
 
-void require_no_slots_apart_by(int64_t distance, const AppendParams& params) {
+void require_no_slots_apart_by(int64_t distance, const WriteParams& params) {
   const std::vector<int64_t> slots = written_slots(params);
   for (const int64_t slot : slots) {
     FMHA_REQUIRE(!std::binary_search(slots.begin(), slots.end(), slot + distance), "slot ", slot + distance,
@@ -146,7 +146,7 @@ void check_overlaps(const PrefillArguments& arguments, const Tensor& out_tensor,
   require_apart_from_all_but_q(lse, arguments);
 }
 
-void check_overlaps(const AppendArguments& arguments, const AppendParams& params, DeviceKind device) {
+void check_overlaps(const AppendArguments& arguments, const WriteParams& params, DeviceKind device) {
   const auto check_cache = [&](const char* name, const Tensor& tensor, const CacheView& view) {
     const Written cache(name, tensor);
     cache.require_apart_from(
@@ -174,14 +174,17 @@ void check_overlaps(const AppendArguments& arguments, const AppendParams& params
 }
 
 void check_overlaps(const QuantizeArguments& arguments) {
-  const Named cache("cache", arguments.cache), descale("descale", arguments.descale),
-      tail("tail", arguments.tail);
-  const Named results[] = {cache, descale, tail};
+  const Named results[] = {{"cache", arguments.cache},         {"descale", arguments.descale},
+                           {"tail", arguments.tail},           {"v_cache", arguments.v_cache},
+                           {"v_descale", arguments.v_descale}, {"v_tail", arguments.v_tail}};
   for (const Named& result : results) {
     if (!result.tensor) continue;
     const Written written(result.name, *result.tensor);
-    written.require_apart_from(
-        {{"x", arguments.x}, {"slots", arguments.slots}, {"global_descale", arguments.global_descale}});
+    written.require_apart_from({{"x", arguments.x},
+                                {"v", arguments.v},
+                                {"slots", arguments.slots},
+                                {"global_descale", arguments.global_descale},
+                                {"v_global_descale", arguments.v_global_descale}});
     for (const Named* earlier = results; earlier < &result; ++earlier) written.require_apart_from({*earlier});
   }
 }

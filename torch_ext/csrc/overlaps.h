@@ -12,7 +12,7 @@ void check_overlaps(const PrefillArguments& arguments, const Tensor& out, const 
 
 // The two caches may be one if k and v are, or may view one pool whole pages apart, as in transformers. On
 // the CPU, k and v may lie in slots that are not written.
-void check_overlaps(const AppendArguments& arguments, const AppendParams& params, DeviceKind device);
+void check_overlaps(const AppendArguments& arguments, const WriteParams& params, DeviceKind device);
 
 void check_overlaps(const QuantizeArguments& arguments);
 

@@ -43,7 +43,8 @@ void define_ops(Library& library) {
                    "()");
   define_with_twin(library, "quantize_kv",
                    "Tensor x, Tensor(a!) cache, Tensor(b!) descale, Tensor slots, *, Tensor(c!)? tail=None, "
-                   "Tensor? global_descale=None",
+                   "Tensor? global_descale=None, Tensor? v=None, Tensor(d!)? v_cache=None, "
+                   "Tensor(e!)? v_descale=None, Tensor(f!)? v_tail=None, Tensor? v_global_descale=None",
                    "()");
   define_with_twin(
       library, "select_keys",
@@ -81,7 +82,8 @@ AppendArguments take_append_arguments(StableIValue* stack) {
 
 QuantizeArguments take_quantize_arguments(StableIValue* stack) {
   QuantizeArguments a;
-  take_in_order(stack, a.x, a.cache, a.descale, a.slots, a.tail, a.global_descale);
+  take_in_order(stack, a.x, a.cache, a.descale, a.slots, a.tail, a.global_descale, a.v, a.v_cache,
+                a.v_descale, a.v_tail, a.v_global_descale);
   return a;
 }
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fmha._core.dtypes import E4M3, E8M0, FP4, channels_per_element, value_size
-from fmha.ops import Options, make_options
+from fmha.ops import Options, make_options, quantize_kv
 
 _CHANNEL_MULTIPLE = 16
 _ROW_ALIGNMENT = 4  # what a GPU needs of a quantized cache
@@ -51,6 +51,31 @@ class Views(NamedTuple):
 def options(k: Views, v: Views) -> Options:
     """The keywords that go with `k.cache` and `v.cache` in `batch_prefill`."""
     return make_options(k_descale=k.descale, v_descale=v.descale, k_tail=k.tail, v_tail=v.tail)
+
+
+def write(
+    new_k: Tensor,
+    new_v: Tensor,
+    k: Views,
+    v: Views,
+    slots: Tensor,
+    k_global_descale: Tensor | float | None = None,
+    v_global_descale: Tensor | float | None = None,
+) -> None:
+    """Quantizes new keys and values into their views, in one call of `quantize_kv`."""
+    quantize_kv(
+        new_k,
+        k.cache,
+        k.descale,
+        slots,
+        tail=k.tail,
+        global_descale=k_global_descale,
+        v=new_v,
+        v_cache=v.cache,
+        v_descale=v.descale,
+        v_tail=v.tail,
+        v_global_descale=v_global_descale,
+    )
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ class Options(TypedDict, total=False):
 # The schema's type of each: the first of those above.
 _OPTION_TYPES = {name: (get_args(types) or [types])[0] for name, types in Options.__annotations__.items()}
 _TENSOR_NAMES = ("q", "k_cache", "v_cache", "cu_seqlens_q", "page_table", "out", "lse")
-_QUANTIZE_TYPES = {"tail": Tensor, "global_descale": Tensor}
+_QUANTIZE_OPTIONS = ("tail", "global_descale", "v", "v_cache", "v_descale", "v_tail", "v_global_descale")
+_QUANTIZE_TYPES = dict.fromkeys(_QUANTIZE_OPTIONS, Tensor)
 _SELECT_TYPES = _OPTION_TYPES | {"key_counts": Tensor}
 # A GPU reports its compute capability, and the build names its target with a suffix.
 _TARGET_OF_ARCH = {"sm_90": "sm_90a", "sm_100": "sm_100f"}
@@ -221,6 +222,11 @@ def quantize_kv(
     *,
     tail: Tensor | None = None,
     global_descale: Tensor | float | None = None,
+    v: Tensor | None = None,
+    v_cache: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    v_tail: Tensor | None = None,
+    v_global_descale: Tensor | float | None = None,
 ) -> None:
     """Quantizes row t of `x` `[T, Hk, D]` into `slots[t]`, as in `append_kv`, and writes its descales.
 
@@ -232,9 +238,12 @@ def quantize_kv(
         descale: `[P, S, Hk, G]` in fp32, E4M3 or E8M0, for G equal groups of the cache's channels.
         tail: `[P, S, Hk, Dt]` in fp16 or bf16, which takes the last Dt channels as they are.
         global_descale: One value or `[Hk]`, by which the other channels are divided first.
+        v: With `v_cache`, `v_descale`, `v_tail` and `v_global_descale`, the same five for V, when `x` is K.
+            One launch then writes both.
     """
     names, tensors = ("x", "cache", "descale", "slots"), (x, cache, descale, slots)
-    options = {"tail": tail, "global_descale": global_descale}
+    given = tail, global_descale, v, v_cache, v_descale, v_tail, v_global_descale
+    options = dict(zip(_QUANTIZE_OPTIONS, given, strict=True))
     call_op("quantize_kv", *convert_arguments("quantize_kv", names, tensors, _QUANTIZE_TYPES, options))
 
 

@@ -65,11 +65,12 @@ struct ScaledHeadConfig : ScaledConfig<SplitDConfig<Arch, 128, 128, Cache, kRowW
   static constexpr int kAtomVecs = 4;  // so many threads load a key, and each asks for its address once
 };
 
-// A block is one warp, so it waits for no other. There are too many for each to plan the call. It also takes
-// the prefill in fp16, which has no kernel of its own.
+// A block is one warp, so it waits for no other. It also takes the prefill in fp16, which has no kernel of
+// its own.
 template <class Arch, class Cache>
 struct ScaledDecodeConfig : ScaledHeadConfig<Arch, Cache, 1> {
-  static constexpr bool kPlansCall = false;
+  // Each of its threads then reads no more requests than in a block of four warps.
+  static constexpr int kMostPlannedRequests = kMostRequestsPlannedInBlock / 4;
   // What gfx942's shared memory holds, and what NVIDIA's registers do.
   static constexpr int kBlocksPerSm = Arch::kSmemBytesPerSm <= 64 << 10 ? 7
                                       : Arch::kHasLargeRegisterFile     ? 12

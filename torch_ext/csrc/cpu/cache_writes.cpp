@@ -85,11 +85,11 @@ class Appender {
 };
 
 // Calls `write(row, index of its slot)` for each row whose slot is in the pool.
-template <class Params, class Write>
-void for_each_written_row(const Params& params, const Write& write) {
+template <class Write>
+void for_each_written_row(const WriteParams& params, const Write& write) {
   for (int row = 0; row < params.rows; ++row) {
     if (row % kRowsPerInterruptCheck == kRowsPerInterruptCheck - 1) stop_if_interrupted();
-    const int64_t index = params.slots.template at<HostAddress>(row);
+    const int64_t index = params.slots.at<HostAddress>(row);
     if (slot_in_pool(params.cache, index)) write(row, index);
   }
 }
@@ -97,7 +97,7 @@ void for_each_written_row(const Params& params, const Write& write) {
 }  // namespace
 
 // Threads take whole heads.
-void append(const AppendParams& params) {
+void append(const WriteParams& params) {
   const PagedCache& cache = params.cache;
   const Appender k(params.k, cache.k, cache.k_descale, cache.k_blocks);
   const Appender v(params.v, cache.v, cache.v_descale, cache.v_blocks);
@@ -113,17 +113,21 @@ void append(const AppendParams& params) {
 }
 
 // Threads take runs of slots, since these caches often have one head, and their descales share cache lines.
-void quantize(const QuantizeParams& params) {
+void quantize(const WriteParams& params) {
   const OtherKernels& kernels = *instruction_set().kernel->others;
+  const PagedCache& cache = params.cache;
   const int tasks = clamped(params.rows / kMinRowsForThreads, 1, thread_count());
   for_each_in_parallel(tasks, [&](int64_t task) {
     for_each_written_row(params, [&](int row, int64_t index) {
       // A multiplicative hash, so that no stride between the slots leaves a thread idle.
       const uint32_t hash = uint32_t(index / kMinRowsForThreads) * 0x9E3779B9u;
       if (int64_t{hash} * tasks >> 32 != task) return;
-      const Slot slot = Slot::at(params.cache, index);
-      for (int head = 0; head < params.cache.heads; ++head)
-        kernels.quantize_row(params, row, head, slot.page, slot.token);
+      const auto [page, token] = Slot::at(cache, index);
+      for (int head = 0; head < cache.heads; ++head) {
+        kernels.quantize_row(params.k, cache.k, cache.k_descale, cache.k_blocks, row, head, page, token);
+        if (cache.v.channels > 0)
+          kernels.quantize_row(params.v, cache.v, cache.v_descale, cache.v_blocks, row, head, page, token);
+      }
     });
   });
 }

@@ -9,8 +9,8 @@
 namespace fmha::cpu {
 
 void prefill(const PrefillParams& params);
-void append(const AppendParams& params);
-void quantize(const QuantizeParams& params);
+void append(const WriteParams& params);
+void quantize(const WriteParams& params);
 void select(const SelectParams& params);
 void merge(const MergeParams& params);
 

@@ -149,8 +149,9 @@ struct OtherKernels {
   // Divides each group of channels by its descale and rounds, as core's `append_kv_channels` does.
   void (*append_row)(const char* source, DType source_type, int channels, const float* descales,
                      int group_channels, DType type, char* destination);
-  // One row and head, as core's `quantize_kv_channels` writes them.
-  void (*quantize_row)(const QuantizeParams& params, int row, int head, int64_t page, uint32_t token);
+  // One row and head of K or of V, as core's `quantize_kv_channels` writes them.
+  void (*quantize_row)(const RowsView& source, const CacheView& view, const DescaleView& global_descale,
+                       const BlockScaling& blocks, int row, int head, int64_t page, uint32_t token);
   KeyScorer* (*new_scorer)(const SelectParams& params);
 };
 

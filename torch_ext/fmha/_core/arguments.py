@@ -13,7 +13,7 @@ from torch.fx import Proxy
 from fmha._core.memory import require_within_storage
 
 # Tensors that may come as lists, by the dtype that such a list gets. The others hold indices.
-_DESCALES = ("q_descale", "k_descale", "v_descale", "out_scale", "global_descale")
+_DESCALES = ("q_descale", "k_descale", "v_descale", "out_scale", "global_descale", "v_global_descale")
 _PER_HEAD = frozenset(("sink_logits", "alibi_slopes"))
 _LIST_DTYPES = {"custom_mask": torch.bool} | dict.fromkeys((*_DESCALES, *_PER_HEAD), torch.float32)
 _ONLY_TENSORS = (

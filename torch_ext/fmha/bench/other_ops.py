@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import fmha
+from fmha._utils.conversions import as_bits, decode, descaled
 from fmha.testing import Batch, Selection, assert_selected, reference_quantize_kv
 from fmha.testing.batch import copy_of
-from fmha.testing.quantization import as_bits, decode, descaled
 
 from .checks import WrongOutput
 from .routes import Call, Route, gather, pages_of_requests

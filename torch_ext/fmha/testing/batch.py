@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fmha import formats
 from fmha._core.dtypes import FP4
+from fmha._utils.conversions import encode
 
 from .layouts import LAYOUTS, arrange_caches, arrange_in_pools
 from .paging import Window
-from .quantization import encode
 
 TABLES = ("block", "csr", "csr_seqlens", "csr_tokens")
 DESCALES = ("tensor", "head", "request", "page", "token")

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from fmha import formats
 from fmha._core.dtypes import FP4
-
-from .quantization import as_bits
+from fmha._utils.conversions import as_bits
 
 LAYOUTS = ("nhd", "hnd", "fused", "interleaved", "flat", "vectorized")
 

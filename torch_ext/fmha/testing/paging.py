@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .quantization import as_bits, decode, descaled
+from fmha._utils.conversions import as_bits, decode, descaled
 
 # Wider than any distance between a row and a key, and small enough that sums stay inside int64.
 _UNBOUNDED = 1 << 40

@@ -1,62 +1,10 @@
-"""Conversions to and from the quantized dtypes, and `quantize_kv`, in plain PyTorch."""
+"""The reference for `quantize_kv`."""
 
 import torch
 from torch import Tensor
 
-from fmha._core.dtypes import E4M3, E8M0, FP4, value_size
-
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_FP4_SIGN = 8
-
-
-def as_bits(x: Tensor) -> Tensor:
-    """Not every device can index or copy the one-byte dtypes, but all can do so with bytes."""
-    return x.view(torch.uint8) if x.element_size() == 1 else x
-
-
-def largest_value(dtype: torch.dtype) -> float:
-    return _FP4_MAGNITUDES[-1] if dtype == FP4 else 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
-
-
-def decode(x: Tensor) -> Tensor:
-    """`x` in float64, with an element for each channel."""
-    if x.dtype == E8M0:
-        return (as_bits(x).double() - 127).exp2().masked_fill(as_bits(x) == 255, torch.nan)
-    if x.dtype != FP4:
-        return x.double()
-    magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float64, device=x.device)
-    codes = torch.stack([as_bits(x) & 15, as_bits(x) >> 4], -1).flatten(-2)
-    return torch.cat([magnitudes, -magnitudes])[codes.int()]
-
-
-def encode(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds to nearest even, and saturates. int8 and FP4 have no NaN, and hold 0 for it."""
-    limit = largest_value(dtype)
-    values = values.float().clamp(-limit, limit)
-    if dtype == torch.int8:
-        return values.nan_to_num(0.0).round().to(dtype)
-    if dtype != FP4:
-        return values.to(dtype)
-    values = values.nan_to_num(0.0)
-    size = values.abs()
-    # The codes are evenly spaced up to 2, from there to 4, and from there to 6.
-    codes = torch.where(
-        size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
-    )
-    codes = codes.to(torch.uint8) + _FP4_SIGN * values.signbit().to(torch.uint8)
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).view(FP4)
-
-
-def descaled(values: Tensor, descales: Tensor) -> Tensor:
-    """`[..., n]` times `[..., G]`, which has an entry for each of G equal groups of channels."""
-    groups = descales.shape[-1]
-    return (values.unflatten(-1, (groups, values.shape[-1] // groups)) * descales[..., None]).flatten(-2)
-
-
-def dequantize(cache: Tensor, descale: Tensor, tail: Tensor | None = None) -> Tensor:
-    """What a linear cache with a descale `[P, S, Hk, G]` holds, as float64 `[P, S, Hk, D]`."""
-    values = descaled(decode(_with_tokens(cache)), decode(descale))
-    return values if tail is None else torch.cat([values, _with_tokens(tail).double()], -1)
+from fmha._core.dtypes import E4M3, E8M0, value_size
+from fmha._utils.conversions import as_bits, decode, encode, largest_value, with_tokens
 
 
 def reference_quantize_kv(
@@ -67,8 +15,17 @@ def reference_quantize_kv(
     *,
     tail: Tensor | None = None,
     global_descale: Tensor | float | None = None,
+    v: Tensor | None = None,
+    v_cache: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    v_tail: Tensor | None = None,
+    v_global_descale: Tensor | float | None = None,
 ) -> None:
     """`fmha.quantize_kv`. It divides in fp32, as the op does, so the two write the same values."""
+    if v is not None:
+        if v_cache is None or v_descale is None:
+            raise ValueError("writing V needs v, v_cache and v_descale")
+        reference_quantize_kv(v, v_cache, v_descale, slots, tail=v_tail, global_descale=v_global_descale)
     pages, page_size, _, groups = descale.shape
     if ((slots < -1) | (slots >= pages * page_size)).any():
         raise ValueError(f"slots holds an entry that is neither -1 nor in {pages} pages of {page_size}")
@@ -86,11 +43,7 @@ def reference_quantize_kv(
             (tail, x[..., channels:] if x.dtype == tail.dtype else encode(x[..., channels:], tail.dtype))
         ]
     for pool, rows in written:
-        as_bits(_with_tokens(pool))[slots // page_size, slots % page_size] = as_bits(rows)
-
-
-def _with_tokens(pool: Tensor) -> Tensor:
-    return pool[:, None] if pool.dim() == 3 else pool
+        as_bits(with_tokens(pool))[slots // page_size, slots % page_size] = as_bits(rows)
 
 
 def _divided(values: Tensor, divisors: Tensor) -> Tensor:

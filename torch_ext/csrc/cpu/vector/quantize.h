@@ -95,9 +95,8 @@ FMHA_ALWAYS_INLINE Uints largest_of_groups(const float* row, int64_t groups, int
   return Uints(reduce_each<larger_bits>(largest));
 }
 
-void quantize_row(const QuantizeParams& params, int x_row, int head, int64_t page, uint32_t token) {
-  const CacheView& view = params.cache.k;
-  const BlockScaling& blocks = params.cache.k_blocks;
+void quantize_row(const RowsView& x, const CacheView& view, const DescaleView& global_descale,
+                  const BlockScaling& blocks, int x_row, int head, int64_t page, uint32_t token) {
   const auto slot_in = [&](const CacheView& part) {
     return static_cast<char*>(part.data) + part.slot_offset(page, token, head);
   };
@@ -105,9 +104,8 @@ void quantize_row(const QuantizeParams& params, int x_row, int head, int64_t pag
   const int groups = blocks.group_channels.divide(channels);
 
   alignas(64) Fp32Row row;
-  run_for_wide_type<ConvertRow>(params.x.type, params.x.at<HostAddress>(x_row, head).pointer, channels, 1.0f,
-                                row);
-  divide(row, channels, params.cache.k_descale.of_request<HostAddress>(0, head));
+  run_for_wide_type<ConvertRow>(x.type, x.at<HostAddress>(x_row, head).pointer, channels, 1.0f, row);
+  divide(row, channels, global_descale.of_request<HostAddress>(0, head));
   const HostAddress entries = blocks.descale.slot_address<HostAddress>(page, token, head);
   for (int first = 0; first < groups; first += kLanes) {
     const int count = smaller(kLanes, groups - first);
@@ -122,8 +120,8 @@ void quantize_row(const QuantizeParams& params, int x_row, int head, int64_t pag
 
   const CacheView& tail = blocks.tail;
   if (tail.channels == 0) return;
-  const char* const source = params.x.at<HostAddress>(x_row, head, channels).pointer;
-  if (tail.type == params.x.type) return void(std::memcpy(slot_in(tail), source, tail.row_bytes()));
+  const char* const source = x.at<HostAddress>(x_row, head, channels).pointer;
+  if (tail.type == x.type) return void(std::memcpy(slot_in(tail), source, tail.row_bytes()));
   const float no_descale = 1.0f;
-  append_row(source, params.x.type, tail.channels, &no_descale, tail.channels, tail.type, slot_in(tail));
+  append_row(source, x.type, tail.channels, &no_descale, tail.channels, tail.type, slot_in(tail));
 }

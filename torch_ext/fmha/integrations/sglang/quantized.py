@@ -69,10 +69,11 @@ class QuantizedCache:
         return cls(k, v, has_global_descales=pool.quant_method.needs_global_scale())
 
     def write(self, layer: RadixAttention, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        parts = (k, self.k, layer.k_scale), (v, self.v, layer.v_scale)
-        for rows, (cache, descale, tail), scale in parts[: 1 if self.v_is_in_k else 2]:
-            scale = scale if self.has_global_descales else None
-            ops.quantize_kv(rows, cache, descale, slots, tail=tail, global_descale=scale)
+        if self.v_is_in_k:
+            ops.quantize_kv(k, self.k.cache, self.k.descale, slots, tail=self.k.tail)
+        else:
+            scales = (layer.k_scale, layer.v_scale) if self.has_global_descales else ()
+            formats.write(k, v, self.k, self.v, slots, *scales)
 
     def options(self, layer: RadixAttention) -> ops.Options:
         options = formats.options(self.k, self.v)

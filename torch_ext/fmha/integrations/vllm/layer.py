@@ -72,9 +72,8 @@ class FmhaImpl(AttentionImpl):
         rows = len(slot_mapping)  # key and value may be padded further
         k, v = self._views.get(kv_cache, self._view_cache, layer.head_size_v)
         if self.kv_cache_dtype in caches.SCALED:
-            for new, views, scale in (key, k, layer._k_scale), (value, v, layer._v_scale):
-                scale = scale if self.kv_cache_dtype == caches.NVFP4 else None
-                ops.quantize_kv(new[:rows], views.cache, views.descale, slot_mapping, global_descale=scale)
+            scales = (layer._k_scale, layer._v_scale) if self.kv_cache_dtype == caches.NVFP4 else ()
+            formats.write(key[:rows], value[:rows], k, v, slot_mapping, *scales)
         else:
             descales: Any = self._descales(layer, k, v)
             ops.append_kv(key[:rows], value[:rows], k.cache, v.cache, slot_mapping, **descales)
