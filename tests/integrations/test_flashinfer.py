@@ -250,7 +250,7 @@ def test_a_recorded_call_follows_buffers_that_the_caller_refills():
         (dict(q_data_type="bfloat16"), {}, ValueError, "q_data_type=torch.bfloat16"),
         (dict(head_dim_vo=32), {}, ValueError, "kv_layout say"),
         (dict(use_token_head_sf=True), {}, ValueError, "needs kv_cache_sf"),
-        ({}, dict(kv_cache_sf=WORKSPACE), NotImplementedError, "kv_cache_sf"),
+        ({}, dict(kv_cache_sf=torch.ones(6, 2, 16, 2)), ValueError, "kv_cache_sf needs an NVFP4 cache"),
         ({}, dict(lse_base="log10"), ValueError, "lse_base"),
         ({}, dict(lse=torch.empty(4, 26)), ValueError, r"lse must be float32 \(26, 4\)"),
     ],

@@ -82,8 +82,10 @@ def test_run_and_the_constructor_refuse_by_name():
     _, tensors = ragged(Q_LENS, KV_LENS)
     with pytest.raises(NotImplementedError, match="support args"):
         planned(tensors).run(*tensors[:3], 1.0)
-    with pytest.raises(NotImplementedError, match="o_scale, kv_cache_sf"):
-        planned(tensors).run(*tensors[:3], o_scale=2.0, kv_cache_sf=WORKSPACE)
+    with pytest.raises(NotImplementedError, match="o_scale"):
+        planned(tensors).run(*tensors[:3], o_scale=2.0)
+    with pytest.raises(ValueError, match="kv_cache_sf needs an NVFP4 cache"):
+        planned(tensors).run(*tensors[:3], kv_cache_sf=tensors[1:3])
     with pytest.raises(NotImplementedError, match="jit_args"):
         Wrapper(WORKSPACE, jit_args=["uri"])
     with pytest.raises(NotImplementedError, match="variant_owns_mask"):

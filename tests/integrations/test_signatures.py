@@ -80,7 +80,12 @@ ENTRY_POINTS = {
         "append_paged_mla_kv_cache": "",
         "get_batch_indices_positions": "",
         "get_seq_lens": "",
+        "nvfp4_quantize_append_paged_kv_cache": "",
+        "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping": "",
     },
+    (FLASHINFER, "flashinfer/quantization/fp4_quantization.py", "flashinfer.fp4_quantization"): same(
+        "e2m1_and_ufp8sf_scale_to_float"
+    ),
 }
 
 

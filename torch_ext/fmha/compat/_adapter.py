@@ -127,9 +127,9 @@ def unstacked(name: str, x: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]
     return x.unbind(-3)
 
 
-def check_choice(name: str, value: str, *accepted: str) -> None:
+def check_choice(name: str, value: str | int, *accepted: str | int) -> None:
     if value not in accepted:
-        raise ValueError(f"fmha: {name} is {value!r}; accepted: {', '.join(accepted)}")
+        raise ValueError(f"fmha: {name} is {value!r}; accepted: {', '.join(map(str, accepted))}")
 
 
 def window(window_size: Sequence[int] | None) -> ops.Options:

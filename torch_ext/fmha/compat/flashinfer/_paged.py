@@ -10,6 +10,7 @@ from fmha._utils.errors import refuse
 from fmha._utils.varlen import seqlens_k_of
 
 from ._arguments import PairOrStack, Result, Scale, split_pages
+from ._nvfp4 import is_nvfp4
 from ._wrapper import Wrapper
 
 
@@ -80,12 +81,12 @@ class PagedWrapper(Wrapper):
         lse_layout: str = "NH",
     ) -> Result:
         options, sinks = self._variant(args, sinks)
-        token_scales = None
+        caches, cache_scales = split_pages("paged_kv_cache", cache, self._kv_layout), None
         if kv_cache_sf is not None:
-            refuse(kv_cache_sf=not self._planned().scales_per_token)
-            token_scales = split_pages("kv_cache_sf", kv_cache_sf, self._kv_layout, rank=3)
-        options |= self._descales(*scales, token_scales)
+            rank = 4 if is_nvfp4(caches[0].dtype) else 3
+            cache_scales = split_pages("kv_cache_sf", kv_cache_sf, self._kv_layout, rank)
+        k, v, descales = self._scaled(caches, scales, cache_scales)
+        options |= descales
         if window_left is not None:
             options["window_left"] = window_left
-        k, v = split_pages("paged_kv_cache", cache, self._kv_layout)
         return self._attend(q, k, v, options, sinks, out, lse, return_lse, lse_base, lse_layout)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fmha import ops
+from fmha._core.dtypes import FP4, channels_per_element
 from fmha._utils.varlen import seqlens_k_of
 from fmha.compat._adapter import attend_paged, into
 
 from ._arguments import DType, as_dtype
+from ._nvfp4 import is_nvfp4
 
 
 class Layer:
@@ -30,10 +32,14 @@ class Layer:
         )
         self.q_dtype = as_dtype("q_data_type", q)
         self.kv_dtype = as_dtype("kv_data_type", kv or q)
+        if is_nvfp4(self.kv_dtype):
+            self.kv_dtype = FP4
         self.out_dtype = as_dtype("o_data_type", out or ("bfloat16" if self.q_dtype.itemsize == 1 else q))
 
     def check(self, q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-        shapes = tuple(tuple(tensor.shape[1:]) for tensor in (q, k_cache, v_cache))
+        shapes = tuple(
+            (*x.shape[1:-1], x.shape[-1] * channels_per_element(x.dtype)) for x in (q, k_cache, v_cache)
+        )
         if shapes != self.shapes:
             raise ValueError(
                 f"fmha: q's (heads, size) and K's and V's (page size, heads, size) are {shapes}, "
@@ -64,7 +70,7 @@ class Plan:
         """The op's results, with `out` in the planned dtype."""
         dtype = self.layer.out_dtype
         if out is None:
-            out = q.new_empty((*q.shape[:2], v.shape[-1]), dtype=dtype)
+            out = q.new_empty((*q.shape[:2], v.shape[-1] * channels_per_element(v.dtype)), dtype=dtype)
         if out.dtype == dtype != q.dtype and min(dtype.itemsize, q.element_size()) > 1:
             result, lse = attend_paged(q, k, v, self.qo_indptr, table, **options)  # it writes q's dtype
             return into(out, result), lse

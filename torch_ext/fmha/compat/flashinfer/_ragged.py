@@ -134,10 +134,17 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
     ) -> Result:
         """Returns `out`, or `(out, lse)` with `return_lse`; by default `lse` is `[T, Hq]`, in base 2."""
         options, sinks = self._variant(args, self._sinks)
-        refuse(o_scale=o_scale is not None, kv_cache_sf=kv_cache_sf is not None)
-        k, v = (with_unit_stride(x).movedim(1 if self._kv_layout == "HND" else 0, 0)[:, None] for x in (k, v))
-        options |= self._descales(q_scale, k_scale, v_scale, None)
-        return self._attend(q, k, v, options, sinks, out, lse, return_lse, lse_base, lse_layout)
+        refuse(o_scale=o_scale is not None)
+
+        def as_pages(both: PairOrStack) -> tuple[Tensor, Tensor]:
+            parts = both.unbind(1) if isinstance(both, Tensor) else both
+            token_dim = int(self._kv_layout == "HND")
+            k, v = (with_unit_stride(x).movedim(token_dim, 0)[:, None] for x in parts)
+            return k, v
+
+        cache_scales = None if kv_cache_sf is None else as_pages(kv_cache_sf)
+        k, v, descales = self._scaled(as_pages((k, v)), (q_scale, k_scale, v_scale), cache_scales)
+        return self._attend(q, k, v, options | descales, sinks, out, lse, return_lse, lse_base, lse_layout)
 
     def forward(
         self,

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from fmha._utils.copies import with_unit_stride
-from fmha._utils.errors import refuse
 from fmha._utils.varlen import dense_page_table, uniform_cu_seqlens
 
 from ._arguments import Result, Scale, descaled_queries, product
+from ._nvfp4 import is_nvfp4
 from ._paged_prefill import BatchPrefillWithPagedKVCacheWrapper
 
 
@@ -40,7 +40,7 @@ def single_prefill_with_kv_cache(
     wrapper = BatchPrefillWithPagedKVCacheWrapper(q.new_empty(0), kv_layout, backend=backend)
     if (q.dim(), k.dim(), v.dim()) != (3, 3, 3):
         raise ValueError(f"fmha: q, k and v must have three dimensions, got {q.dim()}, {k.dim()}, {v.dim()}")
-    refuse(**{"an FP4 cache": k.dtype == torch.uint8})
+    is_fp4 = is_nvfp4(k.dtype)
     token_dim = int(kv_layout == "HND")
     keys, kv_heads = k.shape[token_dim], k.shape[1 - token_dim]
     pages, page_size = min(keys, 1), max(keys, 1)
@@ -58,7 +58,7 @@ def single_prefill_with_kv_cache(
         kv_heads,
         q.shape[2],
         page_size,
-        v.shape[2],
+        v.shape[2] * (2 if is_fp4 else 1),
         custom_mask,
         packed_custom_mask,
         causal,
@@ -73,7 +73,7 @@ def single_prefill_with_kv_cache(
         o_data_type=o_dtype,
         max_token_per_sequence=len(q),
         max_sequence_kv=keys,
-        use_token_head_sf=kv_cache_sf is not None,
+        use_token_head_sf=kv_cache_sf is not None and not is_fp4,
     )
     return wrapper.run(
         q,

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmha import ops
+from fmha import formats, ops
 from fmha._utils.errors import refuse
 from fmha._utils.varlen import dense_page_table
 from fmha.compat._adapter import check_choice
 
+from . import _nvfp4
 from ._alibi import alibi
-from ._arguments import Result, Scale, unless_one
+from ._arguments import Result, Scale, product, unless_one
 from ._buffers import Buffers
 from ._lse import check_lse, with_lse
 from ._masks import add_mask
@@ -94,15 +95,25 @@ class Wrapper:
             raise ValueError("fmha: this wrapper is called as run(q, cache, sinks, sm_scale), by position")
         return ops.make_options(softmax_scale=args[1]), args[0]
 
-    def _descales(
-        self, q_scale: Scale, k_scale: Scale, v_scale: Scale, token_scales: tuple[Tensor, Tensor] | None
-    ) -> ops.Options:
-        q, k, v = (unless_one(scale) for scale in (q_scale, k_scale, v_scale))
+    def _scaled(
+        self,
+        caches: tuple[Tensor, Tensor],
+        scales: tuple[Scale, Scale, Scale],
+        cache_scales: tuple[Tensor, Tensor] | None,
+    ) -> tuple[Tensor, Tensor, ops.Options]:
+        """K and V in the op's dtype, and the options for the scales of q, K and V and for `kv_cache_sf`."""
+        q, k, v = (unless_one(scale) for scale in scales)
+        if _nvfp4.is_nvfp4(caches[0].dtype):
+            keys, values = _nvfp4.views(caches, cache_scales)
+            whole = ops.make_options(q_descale=product(q, k), out_scale=v)
+            return keys.cache, values.cache, formats.options(keys, values) | whole
         if self._planned().scales_per_token:
-            if token_scales is None or k is not None or v is not None:
+            if cache_scales is None or k is not None or v is not None:
                 raise ValueError("fmha: use_token_head_sf needs kv_cache_sf, and no k_scale or v_scale")
-            k, v = token_scales
-        return ops.make_options(q_descale=q, k_descale=k, v_descale=v)
+            k, v = cache_scales
+        elif cache_scales is not None:
+            raise ValueError("fmha: kv_cache_sf needs an NVFP4 cache, or use_token_head_sf")
+        return *caches, ops.make_options(q_descale=q, k_descale=k, v_descale=v)
 
     def _attend(
         self,

@@ -1,14 +1,18 @@
 """Writing to a paged cache, and its index arithmetic."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from fmha._utils.copies import overwrite
+from fmha import formats
+from fmha._utils.copies import overwrite, with_unit_stride
 from fmha._utils.varlen import locate_rows
 from fmha.compat._adapter import check_choice
 from fmha.compat._kvcache import append
 
-from ._arguments import PairOrStack, split_pages
+from . import _nvfp4
+from ._arguments import PairOrStack, Scale, split_pages
 
 
 def append_paged_kv_cache(
@@ -25,14 +29,44 @@ def append_paged_kv_cache(
     """Writes row t to position `positions[t]` of request `batch_indices[t]`; a request of -1 skips it."""
     check_choice("kv_layout", kv_layout, "NHD", "HND")
     k_cache, v_cache = split_pages("paged_kv_cache", paged_kv_cache, kv_layout)
-    pages, page_size = k_cache.shape[:2]
-    request = batch_indices.clamp(0, len(kv_indptr) - 2)
-    entry = kv_indptr[request] + positions // page_size
-    # A row outside its request's pages gets a slot outside the pool, and never another request's.
-    valid = (request == batch_indices) & (positions >= 0) & (entry < kv_indptr[request + 1])
-    page = torch.nn.functional.pad(kv_indices, (0, 1), value=pages)[entry.where(valid, -1)]
-    slots = (page.long() * page_size + positions % page_size).where(batch_indices != -1, -1)
+    slots = _slots(batch_indices, positions, kv_indices, kv_indptr, k_cache)
     append(append_key, append_value, k_cache, v_cache, slots)
+
+
+def nvfp4_quantize_append_paged_kv_cache(
+    append_key: Tensor,
+    append_value: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    paged_kv_cache: PairOrStack,
+    kv_cache_sf: PairOrStack,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+    k_scale: float,
+    v_scale: float,
+    kv_layout: str = "NHD",
+) -> None:
+    """The same into an NVFP4 cache. A stored value times its descale and its part's scale is the real one."""
+    k, v = _nvfp4_views(paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout)
+    slots = _slots(batch_indices, positions, kv_indices, kv_indptr, k.cache)
+    formats.write(with_unit_stride(append_key), with_unit_stride(append_value), k, v, slots, k_scale, v_scale)
+
+
+def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+    append_key: Tensor,
+    append_value: Tensor,
+    slot_mapping: Tensor,
+    paged_kv_cache: PairOrStack,
+    kv_cache_sf: PairOrStack,
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
+    kv_layout: str = "NHD",
+) -> None:
+    """The same by slots. It skips a row with a negative slot, and any rows beyond the last slot."""
+    k, v = _nvfp4_views(paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout)
+    new_k, new_v = (with_unit_stride(x[: len(slot_mapping)]) for x in (append_key, append_value))
+    formats.write(new_k, new_v, k, v, slot_mapping.clamp(min=-1), k_scale, v_scale)
 
 
 def append_paged_mla_kv_cache(
@@ -74,6 +108,29 @@ def get_batch_indices_positions(
 
 def get_seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, page_size: int) -> Tensor:
     return (kv_indptr.diff() - 1).relu() * page_size + kv_last_page_len
+
+
+def _slots(
+    batch_indices: Tensor, positions: Tensor, kv_indices: Tensor, kv_indptr: Tensor, cache: Tensor
+) -> Tensor:
+    pages, page_size = cache.shape[:2]
+    request = batch_indices.clamp(0, len(kv_indptr) - 2)
+    entry = kv_indptr[request] + positions // page_size
+    # A row outside its request's pages gets a slot outside the pool, and never another request's.
+    valid = (request == batch_indices) & (positions >= 0) & (entry < kv_indptr[request + 1])
+    page = torch.nn.functional.pad(kv_indices, (0, 1), value=pages)[entry.where(valid, -1)]
+    return (page.long() * page_size + positions % page_size).where(batch_indices != -1, -1)
+
+
+def _nvfp4_views(
+    cache: PairOrStack, cache_scales: PairOrStack, k_scale: Scale, v_scale: Scale, kv_layout: str
+) -> list[formats.Views]:
+    check_choice("kv_layout", kv_layout, "NHD", "HND")
+    for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
+        if not isinstance(scale, Tensor) and not 0 < (scale or 0) < math.inf:  # a tensor's value needs a wait
+            raise ValueError(f"fmha: {name} must be positive and finite, got {scale}")
+    caches = split_pages("paged_kv_cache", cache, kv_layout)
+    return _nvfp4.views(caches, split_pages("kv_cache_sf", cache_scales, kv_layout))
 
 
 def _into(buffer: Tensor | None, values: Tensor) -> Tensor:
