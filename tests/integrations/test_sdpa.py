@@ -176,18 +176,19 @@ def test_torchs_own_samples(dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     [info] = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
-    changed = 0
+    taken = 0
     for sample in info.sample_inputs("cpu", dtype):
         attend, tensors = partial(info, **sample.kwargs), (sample.input, *sample.args)
         wide = tree_map_only(torch.Tensor, torch.Tensor.double, (tensors, sample.kwargs))
         exact, stock = with_gradients(partial(info, **wide[1]), wide[0]), with_gradients(attend, tensors)
-        with fmha_is_on():
+        with fmha_is_on() as left:
             ours = with_gradients(attend, tensors)
         for right, theirs, own in zip(exact, stock, ours, strict=True):
             # In torch's backward pass, the rounding of a large score cancels against that of its own `lse`.
             assert (own - right).norm() <= 2 * (theirs - right).norm() + 1e-5 * right.norm()
-        changed += not torch.equal(ours[0], stock[0])
-    assert changed
+        # The bits cannot tell: with bf16 instructions, these small samples round exactly as in torch.
+        taken += "FlashAttention" in ours[0].grad_fn.name() and not left
+    assert taken
 
 
 @devices
