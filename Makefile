@@ -4,6 +4,9 @@ INSTALLED := .venv/installed
 SOURCES := setup.py pyproject.toml $(shell find hip torch_ext/csrc torch_ext/build_support -type f ! -name '*.pyc')
 CXX_FILES = $(shell find hip torch_ext tools tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
+# Or each of the tests' many processes would compile torch's Python again, which takes seconds.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-thorough test-slow test-ptx test-engines cross lint
 
 install:
