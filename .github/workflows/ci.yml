@@ -13,6 +13,14 @@ permissions:
 
 jobs:
   cpu:
+    name: ${{ matrix.stage || 'cpu' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        # At night each stage of ci/nightly is a job, since together they take longer than a job may.
+        stage: >-
+          ${{ fromJSON(github.event_name == 'schedule' && '["slow", "sanitize", "amd-compilers", "ptx", "aarch64",
+          "old-transformers", "architectures", "engines", "old-torch", "families", "rehearsal", "mutants"]' || '[""]') }}
     runs-on: ubuntu-latest
     container:
       image: debian:12
@@ -26,7 +34,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
-      - run: bash ${{ github.event_name == 'schedule' && 'ci/nightly' || '.ci/run' }}
+      - run: bash ${{ github.event_name == 'schedule' && 'ci/nightly' || '.ci/run' }} ${{ matrix.stage }}
 
   gpu:
     # These are our own machines, so they never run a pull request's code.

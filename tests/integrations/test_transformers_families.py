@@ -22,6 +22,8 @@ from tests.integrations.random_models import (
     pair_of,
 )
 
+pytestmark = pytest.mark.thorough
+
 IMAGE = 100  # the token, of which each image has nine: more than a window
 TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 SIGLIP = TOWER | dict(model_type="siglip_vision_model", image_size=12, patch_size=4, vision_use_head=False)

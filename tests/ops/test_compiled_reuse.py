@@ -10,6 +10,8 @@ import fmha
 from tests.helpers import E4M3, assert_rows, assert_same_bits
 from tests.ops.test_compiled_writes import compilers
 
+pytestmark = pytest.mark.thorough
+
 LAYERS, P, S, H, D = 3, 3, 4, 2, 16
 SLOTS, STARTS, TABLE = torch.arange(2), torch.tensor([0, 2]), torch.tensor([[0]])
 

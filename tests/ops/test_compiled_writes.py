@@ -8,6 +8,8 @@ import fmha
 from fmha.testing import make_batch
 from tests.helpers import E4M3, FP16, assert_same_bits
 
+pytestmark = pytest.mark.thorough
+
 P, S, H, D = 7, 16, 3, 64
 # Inductor has the faults. It needs a C++ compiler for all but the first test, which makes them slow.
 compilers = pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def check_quantized_step(name, views_are_inputs, dynamic):
 @pytest.mark.parametrize(
     ("name", "views_are_inputs", "dynamic"),
     [
-        pytest.param(name, as_inputs, dynamic, marks=pytest.mark.slow if dynamic else pytest.mark.thorough)
+        pytest.param(name, as_inputs, dynamic, marks=pytest.mark.slow if dynamic else ())
         for name in ("fp8_ds_mla", "deepseek_v4", "nvfp4")
         for as_inputs in (False, True)
         for dynamic in (False, True)
@@ -293,7 +295,6 @@ def test_an_exported_program_holds_the_public_op():
     assert torch.equal(program.module()(k, pool, torch.arange(2)), -k)
 
 
-@pytest.mark.thorough
 def test_a_decomposed_program_keeps_both_writes_to_a_pool_that_it_views_twice():
     class Append(torch.nn.Module):
         def forward(self, k, pool, slots):
