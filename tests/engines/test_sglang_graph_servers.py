@@ -43,6 +43,13 @@ def test_sliding_layers_with_a_pool_of_their_own(tmp_path):
     assert "SWAKVPool" in run.log
 
 
+def test_a_hybrid_model(tmp_path):
+    """SGLang wraps our back end in its own for the convolutions, whose Triton kernels are interpreted."""
+    network = tiny_models.save(tiny_models.lfm2(), tmp_path)
+    run = check(network, tmp_path, "--max-mamba-cache-size 64", SGLANG_MAMBA_CONV_DTYPE="float32")
+    assert {replay["ops"].count(ATTEND) for replay in run.replays} == {1}
+
+
 def test_tensor_parallelism_on_two_workers(tmp_path):
     network = tiny_models.save(tiny_models.llama(), tmp_path)
     # SGLang uses NCCL whenever it can load it, and this environment's torch is the one for CUDA.

@@ -10,7 +10,8 @@ from importlib import import_module
 
 import torch
 
-sys.modules[f"{__name__}.speculative"] = sys.modules[__name__]
+for _part in ("mamba", "speculative"):
+    sys.modules[f"{__name__}.{_part}"] = sys.modules[__name__]
 
 
 def __getattr__(name):
@@ -86,5 +87,8 @@ def _norm_add_scale(rows, weight, residual, scale, eps):
 
 torch.ops.sgl_kernel.gemma_qkv_rmsnorm_cpu = _norm_qkv
 torch.ops.sgl_kernel.gemma_rmsnorm_residual_scalar_cpu = _norm_add_scale
-for _name in ("gemma_dual_rmsnorm_residual_scalar", "gemma4_fused_routing", "gemma_routing_post_topk"):
+for _name in (
+    *("gemma_dual_rmsnorm_residual_scalar", "gemma4_fused_routing", "gemma_routing_post_topk"),
+    *("fused_gdn_gating", "fused_sigmoid_gating_delta_rule_update"),  # imported for any hybrid model
+):
     setattr(torch.ops.sgl_kernel, f"{_name}_cpu", __getattr__(_name))
