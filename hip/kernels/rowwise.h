@@ -46,9 +46,11 @@ struct quantize_kv : RowwiseKernel {
 
   static FMHA_DEVICE void run(const WriteParams& params, uint32_t block, isa::SharedAddress) {
     const int channels = larger(params.k.channels, params.v.channels);
-    for_each_vector(block, params.rows, params.cache.heads, channels, [&](int row, int head, int channel) {
+    // ROCm 6.4 would make so long a function a call, which needs scratch.
+    const auto write = [&](int row, int head, int channel) __attribute__((always_inline)) {
       quantize_kv_channels<isa::GlobalAddress>(params, row, head, channel);
-    });
+    };
+    for_each_vector(block, params.rows, params.cache.heads, channels, write);
   }
 };
 

@@ -79,6 +79,17 @@ def test_the_fast_kernels(backend, name, rows):
 
 
 @on(*GPU_LIKE)
+@pytest.mark.parametrize("name", ["nvfp4", "int8 in vLLM's rows"])
+def test_a_step_with_an_image_keeps_the_fast_kernels(backend, name):
+    options, *expected = CHOICES[name]
+    spans = [(-1, -1)] * 3 + [(52, 85)] * 34 + [(-1, -1)] * 4
+    image = dict(causal=True, window_left=20, key_spans=spans, max_seqlen_q=40)
+    batch = make_batch([1, 40], [70, 90], heads=2, kv_heads=1, dtype=BF16, **options | image)
+    assert all(f"_{kernel}_d" in " ".join(backend.kernels_of(batch)) for kernel in expected)
+    backend.check(batch)
+
+
+@on(*GPU_LIKE)
 @pytest.mark.parametrize("name", GENERIC)
 def test_the_generic_kernel_takes_the_rest(backend, name):
     batch = batch_of(4, GENERIC[name], keys=40)

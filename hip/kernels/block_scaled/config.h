@@ -60,8 +60,9 @@ struct ScaledConfig : Base {
 
 // Head size 128, in `kRowWarps` warps that each have all the channels.
 template <class Arch, class Cache, int kRowWarps>
-struct ScaledHeadConfig : ScaledConfig<SplitDConfig<Arch, 128, 128, Cache, kRowWarps, 1,
-                                                    kScaledFeatures<Cache> | kAnySoftCap | kAlibi, 0>> {
+struct ScaledHeadConfig
+    : ScaledConfig<SplitDConfig<Arch, 128, 128, Cache, kRowWarps, 1,
+                                kScaledFeatures<Cache> | kAnySoftCap | kAlibi | kKeySpans, 0>> {
   static constexpr int kAtomVecs = 4;  // so many threads load a key, and each asks for its address once
 };
 
@@ -71,10 +72,11 @@ template <class Arch, class Cache>
 struct ScaledDecodeConfig : ScaledHeadConfig<Arch, Cache, 1> {
   // Each of its threads then reads no more requests than in a block of four warps.
   static constexpr int kMostPlannedRequests = kMostRequestsPlannedInBlock / 4;
-  // What gfx942's shared memory holds, and what NVIDIA's registers do.
-  static constexpr int kBlocksPerSm = Arch::kSmemBytesPerSm <= 64 << 10 ? 7
-                                      : Arch::kHasLargeRegisterFile     ? 12
-                                                                        : 8;
+  // What gfx942's shared memory holds, and what the registers do elsewhere. With results in AGPRs, a third
+  // warp on each of gfx950's SIMDs would make the 8-bit kernel spill.
+  static constexpr bool kFitsThreeWarps =
+      Arch::kHasLargeRegisterFile && !(Arch::kResultsInAgprs && Cache::kBits == 8);
+  static constexpr int kBlocksPerSm = Arch::kSmemBytesPerSm <= 64 << 10 ? 7 : kFitsThreeWarps ? 12 : 8;
 };
 
 template <class Arch, class Cache>

@@ -94,10 +94,11 @@ class IndexerScores {
         multiply(products, keys, channel, heads);
       }
     }
+    const int lane = isa::opaque(lane_);  // or the columns' heads would wait in registers, and spill on sm_80
     FMHA_UNROLL
     for (int column = 0; column < Products::kColumns; ++column) {
       const int head = column / Atom::kBlockColumns * kLaneGroups +
-                       Atom::lane_in_row(lane_) * Atom::kBlockColumns + column % Atom::kBlockColumns;
+                       Atom::lane_in_row(lane) * Atom::kBlockColumns + column % Atom::kBlockColumns;
       const float weight = load<float>(smem_ + (kWeightsOffset + head * 4));
       FMHA_UNROLL
       for (int row = 0; row < Atom::kRows; ++row) {
