@@ -122,3 +122,7 @@ def test_bad_arguments_are_named():
             flashinfer.nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
                 q[:, :2], q[:, :2], torch.arange(2), cache, descales, 1.0, scale
             )
+    with pytest.raises(NotImplementedError, match="nvfp4_4over6"):
+        flashinfer.nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
+            q[:, :2], q[:, :2], torch.arange(2), cache, descales, 1.0, 1.0, nvfp4_4over6=True
+        )

@@ -139,6 +139,27 @@ def test_a_step_quantizes_into_the_pool_in_place(name, views_are_inputs, dynamic
 
 
 @compilers
+@pytest.mark.parametrize("name", ["nvfp4", "int8_per_token_head"])
+@pytest.mark.parametrize("views_are_inputs", [False, True])
+def test_k_and_v_are_quantized_into_one_pool(compiler, name, views_are_inputs):
+    form, new = fmha.formats.get(name), torch.randn(2, 3, H, D)
+
+    def views(pool):
+        return [form.views(half) for half in pool.chunk(2)]
+
+    def write(k, v, *pool):
+        fmha.formats.write(k, v, *(pool if views_are_inputs else views(*pool)), torch.arange(3), 0.5, 2.0)
+
+    pools = [form.allocate(2 * P, S, H, D) for _ in range(2)]
+    for pool, function in zip(
+        pools, (write, torch.compile(write, backend=compiler, fullgraph=True)), strict=True
+    ):
+        function(*new, *(views(pool) if views_are_inputs else [pool]))
+    assert all(half.any() for half in pools[0].chunk(2))
+    assert_same_bits(pools[1:], pools[:1])
+
+
+@compilers
 def test_a_tail_may_share_only_the_descales_pool(compiler):
     def write(x, cache, rest):
         fmha.quantize_kv(x, cache, rest[..., :2].view(torch.float32), torch.arange(2), tail=rest[..., 8:])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fmha import formats
 from fmha._utils.copies import overwrite, with_unit_stride
+from fmha._utils.errors import refuse
 from fmha._utils.varlen import locate_rows
 from fmha.compat._adapter import check_choice
 from fmha.compat._kvcache import append
@@ -62,8 +63,10 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     k_scale: float | Tensor,
     v_scale: float | Tensor,
     kv_layout: str = "NHD",
+    nvfp4_4over6: object = None,
 ) -> None:
     """The same by slots. It skips a row with a negative slot, and any rows beyond the last slot."""
+    refuse(nvfp4_4over6=bool(nvfp4_4over6))
     k, v = _nvfp4_views(paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout)
     new_k, new_v = (with_unit_stride(x[: len(slot_mapping)]) for x in (append_key, append_value))
     formats.write(new_k, new_v, k, v, slot_mapping.clamp(min=-1), k_scale, v_scale)
