@@ -7,13 +7,12 @@ from torch import Tensor
 
 from fmha import formats
 from fmha._utils.copies import overwrite, with_unit_stride
-from fmha._utils.errors import refuse
 from fmha._utils.varlen import locate_rows
 from fmha.compat._adapter import check_choice
 from fmha.compat._kvcache import append
 
 from . import _nvfp4
-from ._arguments import PairOrStack, Scale, split_pages
+from ._arguments import PairOrStack, Scale, refuse_given, split_pages
 
 
 def append_paged_kv_cache(
@@ -66,7 +65,7 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     nvfp4_4over6: object = None,
 ) -> None:
     """The same by slots. It skips a row with a negative slot, and any rows beyond the last slot."""
-    refuse(nvfp4_4over6=bool(nvfp4_4over6))
+    refuse_given(nvfp4_4over6=nvfp4_4over6)
     k, v = _nvfp4_views(paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout)
     new_k, new_v = (with_unit_stride(x[: len(slot_mapping)]) for x in (append_key, append_value))
     formats.write(new_k, new_v, k, v, slot_mapping.clamp(min=-1), k_scale, v_scale)
