@@ -46,7 +46,7 @@ def test_sliding_layers_with_a_pool_of_their_own(tmp_path):
 def test_a_hybrid_model(tmp_path):
     """SGLang wraps our back end in its own for the convolutions, whose Triton kernels are interpreted."""
     network = tiny_models.save(tiny_models.lfm2(), tmp_path)
-    # With a radix cache for the convolutions' states, SGLang would turn its overlap scheduler off on a CPU.
+    # With a radix cache for the convolutions' states, SGLang turns its overlap scheduler off for LFM2.
     flags = "--max-mamba-cache-size 64 --disable-radix-cache"
     run = check(network, tmp_path, flags, SGLANG_MAMBA_CONV_DTYPE="float32")
     assert {replay["ops"].count(ATTEND) for replay in run.replays} == {1}
