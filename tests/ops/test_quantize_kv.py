@@ -114,10 +114,11 @@ def test_k_and_v_in_one_call_get_the_bytes_of_a_call_each(backend, k_size, v_siz
     expected = copy_of(actual)
     reference_quantize_kv(k, *expected[:2], SLOTS, tail=expected[2], global_descale=scales[0])
     reference_quantize_kv(v, *expected[3:5], SLOTS, tail=expected[5], global_descale=scales[1])
-    of_v = dict(zip(("v_cache", "v_descale", "v_tail"), actual[3:], strict=True))
-    options = dict(tail=actual[2], global_descale=scales[0], v=v, v_global_descale=scales[1], **of_v)
-    backend.quantize_kv(k, *actual[:2], SLOTS, **options)
-    assert_same_bits(actual, expected)
+    for quantize, written in (reference_quantize_kv, copy_of(actual)), (backend.quantize_kv, actual):
+        of_v = dict(zip(("v_cache", "v_descale", "v_tail"), written[3:], strict=True))
+        options = dict(tail=written[2], global_descale=scales[0], v=v, v_global_descale=scales[1], **of_v)
+        quantize(k, *written[:2], SLOTS, **options)
+        assert_same_bits(written, expected)
 
 
 def test_strides(backend):

@@ -238,8 +238,8 @@ def quantize_kv(
         descale: `[P, S, Hk, G]` in fp32, E4M3 or E8M0, for G equal groups of the cache's channels.
         tail: `[P, S, Hk, Dt]` in fp16 or bf16, which takes the last Dt channels as they are.
         global_descale: One value or `[Hk]`, by which the other channels are divided first.
-        v: With `v_cache`, `v_descale`, `v_tail` and `v_global_descale`, the same five for V, when `x` is K.
-            One launch then writes both.
+        v: V's rows, to write them in the same launch as K's, which are then `x`. It needs `v_cache` and
+            `v_descale`, and may have `v_tail` and `v_global_descale`.
     """
     names, tensors = ("x", "cache", "descale", "slots"), (x, cache, descale, slots)
     given = tail, global_descale, v, v_cache, v_descale, v_tail, v_global_descale

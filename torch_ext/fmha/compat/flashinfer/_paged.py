@@ -85,7 +85,7 @@ class PagedWrapper(Wrapper):
         if kv_cache_sf is not None:
             rank = 4 if is_nvfp4(caches[0].dtype) else 3
             cache_scales = split_pages("kv_cache_sf", kv_cache_sf, self._kv_layout, rank)
-        k, v, descales = self._scaled(caches, scales, cache_scales)
+        k, v, descales = self._caches_and_descales(caches, scales, cache_scales)
         options |= descales
         if window_left is not None:
             options["window_left"] = window_left

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fmha import ops
-from fmha._core.dtypes import FP4, channels_per_element
+from fmha._core.dtypes import FP4, value_size
 from fmha._utils.varlen import seqlens_k_of
 from fmha.compat._adapter import attend_paged, into
 
@@ -37,9 +37,7 @@ class Layer:
         self.out_dtype = as_dtype("o_data_type", out or ("bfloat16" if self.q_dtype.itemsize == 1 else q))
 
     def check(self, q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-        shapes = tuple(
-            (*x.shape[1:-1], x.shape[-1] * channels_per_element(x.dtype)) for x in (q, k_cache, v_cache)
-        )
+        shapes = tuple((*x.shape[1:-1], value_size(x)) for x in (q, k_cache, v_cache))
         if shapes != self.shapes:
             raise ValueError(
                 f"fmha: q's (heads, size) and K's and V's (page size, heads, size) are {shapes}, "
@@ -70,7 +68,7 @@ class Plan:
         """The op's results, with `out` in the planned dtype."""
         dtype = self.layer.out_dtype
         if out is None:
-            out = q.new_empty((*q.shape[:2], v.shape[-1] * channels_per_element(v.dtype)), dtype=dtype)
+            out = q.new_empty((*q.shape[:2], value_size(v)), dtype=dtype)
         if out.dtype == dtype != q.dtype and min(dtype.itemsize, q.element_size()) > 1:
             result, lse = attend_paged(q, k, v, self.qo_indptr, table, **options)  # it writes q's dtype
             return into(out, result), lse

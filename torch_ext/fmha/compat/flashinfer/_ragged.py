@@ -143,7 +143,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             return k, v
 
         cache_scales = None if kv_cache_sf is None else as_pages(kv_cache_sf)
-        k, v, descales = self._scaled(as_pages((k, v)), (q_scale, k_scale, v_scale), cache_scales)
+        k, v, descales = self._caches_and_descales(
+            as_pages((k, v)), (q_scale, k_scale, v_scale), cache_scales
+        )
         return self._attend(q, k, v, options | descales, sinks, out, lse, return_lse, lse_base, lse_layout)
 
     def forward(

@@ -95,7 +95,7 @@ class Wrapper:
             raise ValueError("fmha: this wrapper is called as run(q, cache, sinks, sm_scale), by position")
         return ops.make_options(softmax_scale=args[1]), args[0]
 
-    def _scaled(
+    def _caches_and_descales(
         self,
         caches: tuple[Tensor, Tensor],
         scales: tuple[Scale, Scale, Scale],
@@ -105,8 +105,8 @@ class Wrapper:
         q, k, v = (unless_one(scale) for scale in scales)
         if _nvfp4.is_nvfp4(caches[0].dtype):
             keys, values = _nvfp4.views(caches, cache_scales)
-            whole = ops.make_options(q_descale=product(q, k), out_scale=v)
-            return keys.cache, values.cache, formats.options(keys, values) | whole
+            global_descales = ops.make_options(q_descale=product(q, k), out_scale=v)
+            return keys.cache, values.cache, formats.options(keys, values) | global_descales
         if self._planned().scales_per_token:
             if cache_scales is None or k is not None or v is not None:
                 raise ValueError("fmha: use_token_head_sf needs kv_cache_sf, and no k_scale or v_scale")

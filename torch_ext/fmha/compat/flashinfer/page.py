@@ -47,7 +47,7 @@ def nvfp4_quantize_append_paged_kv_cache(
     v_scale: float,
     kv_layout: str = "NHD",
 ) -> None:
-    """The same into an NVFP4 cache. A stored value times its descale and its part's scale is the real one."""
+    """`append_paged_kv_cache` for an NVFP4 cache. `k_scale` and `v_scale` are the global descales."""
     k, v = _nvfp4_views(paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout)
     slots = _slots(batch_indices, positions, kv_indices, kv_indptr, k.cache)
     formats.write(with_unit_stride(append_key), with_unit_stride(append_value), k, v, slots, k_scale, v_scale)
@@ -64,7 +64,7 @@ def nvfp4_quantize_append_paged_kv_cache_with_slot_mapping(
     kv_layout: str = "NHD",
     nvfp4_4over6: object = None,
 ) -> None:
-    """The same by slots. It skips a row with a negative slot, and any rows beyond the last slot."""
+    """Quantizes row t into `slot_mapping[t]`. It skips a row whose slot is negative, or that has none."""
     refuse_given(nvfp4_4over6=nvfp4_4over6)
     k, v = _nvfp4_views(paged_kv_cache, kv_cache_sf, k_scale, v_scale, kv_layout)
     new_k, new_v = (with_unit_stride(x[: len(slot_mapping)]) for x in (append_key, append_value))
@@ -82,7 +82,7 @@ def append_paged_mla_kv_cache(
     kv_indptr: Tensor,
     kv_last_page_len: Tensor,
 ) -> None:
-    """The same for the two parts of an MLA cache, which have no dimension for heads."""
+    """`append_paged_kv_cache` for the two parts of an MLA cache, which have no dimension for heads."""
     parts = append_ckv, append_kpe, ckv_cache, kpe_cache
     if [x.dim() for x in parts] != [2, 2, 3, 3]:
         raise ValueError(
